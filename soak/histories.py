@@ -17,7 +17,7 @@ from sqlalchemy import select
 from broker import pem, trust
 from broker.config import Settings, Source
 from broker.errors import Problem
-from broker.fleet import keys, observations, sources
+from broker.fleet import acts, observations, sources
 from broker.fleet.instances import Address
 from broker.fleet.observations import Observation
 from broker.fleet.tokens import OWNER
@@ -135,7 +135,7 @@ class History:
         key = self.random.choice([vm.published, vm.pinned, vm.approved]) or _keys()[0]
         act = self.random.choice([Act.APPROVE, *Act])
         with suppress(Problem):
-            keys.act(
+            acts.act(
                 self.tx, OWNER, Address(vm.project, ZONE, vm.instance_id), act, key.fingerprint
             )
             if act is Act.BAN:

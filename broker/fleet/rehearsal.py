@@ -6,7 +6,7 @@ from typing import NamedTuple
 from broker import trust
 from broker.errors import Problem
 from broker.fleet import decisions, instances
-from broker.fleet.keys import KeyAddress
+from broker.fleet.acts import KeyAddress
 from broker.model import Act, KeyState, Principal, Reason
 from broker.store.tables import Instance
 from broker.store.transaction import Snapshot

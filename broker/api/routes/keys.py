@@ -9,8 +9,8 @@ from typing_extensions import TypedDict
 from broker.api import problems, routing
 from broker.api.auth import Approver, Reader
 from broker.api.routing import INSTANCE, AddressInPath, Json, TheFleet
-from broker.fleet import adoption, keys, queries, views
-from broker.fleet.keys import KeyAddress
+from broker.fleet import acts, adoption, keys, queries, views
+from broker.fleet.acts import KeyAddress
 from broker.model import Act, Reason
 
 router = routing.router("Keys")
@@ -28,7 +28,7 @@ class ManyKeys(queries.Request):
 
 
 class Outcomes(TypedDict):
-    keys: list[keys.Outcome]
+    keys: list[acts.Outcome]
 
 
 class Adoption(queries.Request):
@@ -60,13 +60,13 @@ async def act_on_key(
     fleet: TheFleet, who: Approver, address: AddressInPath, act: Act, key: NamedKey
 ) -> Response:
     """Approve, reject, ban or unban one key. Scope `approve`."""
-    return Json(await fleet.write(keys.act, who, address, act, key.fingerprint))
+    return Json(await fleet.write(acts.act, who, address, act, key.fingerprint))
 
 
 @router.post("/keys/{act}", response_model=Outcomes)
 async def act_on_keys(fleet: TheFleet, who: Approver, act: Act, many: ManyKeys) -> Response:
     """The same for many keys, skipping those that the rules refuse. Scope `approve`."""
-    return Json({"keys": await keys.act_on_many(fleet, who, act, many.keys, many.waive)})
+    return Json({"keys": await acts.act_on_many(fleet, who, act, many.keys, many.waive)})
 
 
 @router.post("/adoptions", response_model=Comparisons)

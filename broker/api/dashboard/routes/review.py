@@ -8,8 +8,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator
 
 from broker.api.dashboard import pages
 from broker.api.dashboard.templating import counted
-from broker.fleet import keys, rehearsal
-from broker.fleet.keys import KeyAddress
+from broker.fleet import acts, rehearsal
+from broker.fleet.acts import KeyAddress
 from broker.fleet.overview import search
 from broker.model import Act, Reason, instance_ref
 
@@ -64,7 +64,7 @@ async def carry_out_act(
     outcomes = []
     for waive, choices in groupby(decision.key, key=lambda choice: choice.waive):
         chosen = [choice.address for choice in choices]
-        outcomes += await keys.act_on_many(visit.fleet, visit.who, act, chosen, waive)
+        outcomes += await acts.act_on_many(visit.fleet, visit.who, act, chosen, waive)
     refused = [
         (instance_ref(outcome["project"], outcome["zone"], outcome["instance_id"]), outcome)
         for outcome in outcomes
