@@ -123,7 +123,8 @@ def _note_read(tx: Transaction, vm: Instance, seen: Observation) -> None:
     elif seen.read_at:
         if vm.unreadable_since and not _has_pinned_key(vm):
             outages.add(tx, vm.source, vm.ref, vm.unreadable_since)
-        if vm.unreadable_since or not vm.read_at:
+        # A wait on a stopped VM goes on until it has been read since the stop.
+        if vm.unreadable_since or not vm.read_at or vm.read_at < vm.status_since:
             tx.changed(vm)
         vm.read_at = max(seen.read_at, vm.read_at or seen.read_at)
         vm.read_fault = vm.unreadable_since = None

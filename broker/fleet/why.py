@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -12,6 +13,7 @@ from broker import trust
 from broker.config import Source
 from broker.errors import Problem
 from broker.fleet import instances, sources, views
+from broker.fleet.waiting.members import UnapprovedKey
 from broker.model import (
     MINION_ID_ATTRIBUTE,
     KeyState,
@@ -100,6 +102,11 @@ def enable_attributes_command(project: str, zone: str, name: str) -> str:
     return _gcloud("add-metadata", project, zone, name, "--metadata enable-guest-attributes=TRUE")
 
 
+def relevance(key: Key | UnapprovedKey) -> tuple[bool, bool, datetime]:
+    """Of a VM's keys, the greatest is the one that explains why none is approved."""
+    return key.state is KeyState.HELD, key.pinned, key.first_seen_at
+
+
 def _stage(vm: Instance, links: Iterator[Link]) -> Stage:
     stage = next((_STAGES[link["name"]] for link in links if not link["ok"]), Stage.READY)
     guests_turn = stage in (Stage.NO_KEY, Stage.NOT_READY)
@@ -159,7 +166,7 @@ def _approved(vm: Instance, approved: Key | None) -> Link:
         return _whole("approved", f"Approved by {approved.decided_by or 'the broker'}.")
     if not vm.keys:
         return _broken("approved", "There is no key to approve.", None)
-    key = max(vm.keys.values(), key=lambda k: (k.state is KeyState.HELD, k.pinned, k.first_seen_at))
+    key = max(vm.keys.values(), key=relevance)
     reasons = [Reason(reason) for reason in key.reasons]
     if key.state is KeyState.HELD:
         detail = f"The key is held. {trust.explain(reasons)}"

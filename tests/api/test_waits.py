@@ -119,6 +119,43 @@ def test_a_hopeless_wait_says_why(start_broker, boot):
         assert words in response.json()["detail"]
 
 
+def test_a_value_published_just_before_a_stop_is_given(start_broker, boot, cloud, later):
+    vm = boot()
+    broker = start_broker(compute={"speed": 4, "list_seconds": 0.2})
+    first_read = eventually(lambda: (broker.instance(vm) or {}).get("read_at"))
+    waiting = later(broker.wait, "job/result", vm)
+    eventually(lambda: broker.instance(vm)["read_at"] != first_read)
+    cloud.publish(vm, "job/result", "42")
+    cloud.stop(vm)
+    assert waiting.result().json().get("value") == "42"
+
+
+def test_a_stopped_vm_is_waited_for_while_it_cannot_be_read(broker, boot, cloud, later):
+    vm = boot()
+    first_read = eventually(lambda: (broker.instance(vm) or {}).get("read_at"))
+    waiting = later(broker.wait, "job/result", vm)
+    eventually(lambda: open_waits(broker) and broker.instance(vm)["read_at"] != first_read)
+    cloud.fault(method="getGuestAttributes", status=503)
+    eventually(lambda: broker.instance(vm)["read_fault"])
+    cloud.stop(vm)
+    eventually(lambda: broker.instance(vm)["status"] == "TERMINATED")
+    [pending] = broker.wait("job/result", vm, timeout=0.5).json()["pending"]
+    assert (pending["code"], waiting.done()) == ("unreadable", False)
+    cloud.clear_faults()
+    assert problem(waiting.result()) == (424, "stopped")
+
+
+def test_a_wait_for_a_value_that_is_not_stored_names_the_cause(broker, boot):
+    private = "-----BEGIN PRIVATE KEY-----\nAAAA\n-----END PRIVATE KEY-----\n"
+    cases = {"oversized": {f"app/{n}": "" for n in range(1001)}, "private_key": {"app/1": private}}
+    for flag, attributes in cases.items():
+        vm = boot(flag.replace("_", "-"), attributes=attributes)
+        eventually(lambda vm=vm: (broker.instance(vm) or {}).get("flags"))
+        for what, code in (("app/1", flag), ("ready", "not_published")):
+            [pending] = broker.wait(what, vm, timeout=0).json()["pending"]
+            assert pending["code"] == code
+
+
 def test_a_fault_that_was_mended_before_the_wait_does_not_end_it(start_broker, boot, cloud):
     vm = boot(attributes={STATUS: "failed: no disk"})
     broker = start_broker(compute={"speed": 1, "list_seconds": 600})

@@ -1,8 +1,9 @@
 """What is stored about the VMs that a wait concerns."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from datetime import datetime
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from sqlalchemy import and_, null, select
@@ -19,10 +20,13 @@ class UnapprovedKey(NamedTuple):
     state: KeyState
     reasons: list[Reason]
     pinned: bool
+    first_seen_at: datetime
 
 
 @dataclass(slots=True)
 class Member:
+    """The fields before `value` are columns of `Instance`."""
+
     ref: str
     zone: str
     name: str
@@ -34,14 +38,18 @@ class Member:
     selected: bool
     attributes_enabled: bool | None
     guest_status: str | None
+    status_since: datetime
+    read_at: datetime | None
     read_fault: str | None
+    read_flags: list[str]
     # What was waited for, once it is there.
     value: str | dict[str, str] | None
     keys: list[UnapprovedKey] = field(default_factory=list)
     attributes: views.GuestAttributes | None = None
 
 
-_COLUMNS = [getattr(Instance, name) for name in Member.__match_args__[:12]]
+_STORED = takewhile(lambda name: name != "value", (each.name for each in fields(Member)))
+_COLUMNS = [getattr(Instance, name) for name in _STORED]
 
 # A request, and the VMs to load again: None for all.
 Load = tuple[WaitRequest, frozenset[str] | None]
@@ -86,6 +94,6 @@ def _load(db: Snapshot, request: WaitRequest, refs: frozenset[str] | None) -> di
 
 def _add_unapproved_keys(db: Snapshot, members: dict[str, Member]) -> None:
     for refs in queries.chunks(list(members)):
-        query = select(Key.ref, Key.state, Key.reasons, Key.pinned).where(Key.ref.in_(refs))
-        for ref, state, reasons, pinned in db.session.execute(query.order_by(Key.first_seen_at)):
-            members[ref].keys.append(UnapprovedKey(state, list(map(Reason, reasons)), pinned))
+        query = select(Key.ref, Key.state, Key.reasons, Key.pinned, Key.first_seen_at)
+        for ref, state, reasons, pinned, seen in db.session.execute(query.where(Key.ref.in_(refs))):
+            members[ref].keys.append(UnapprovedKey(state, list(map(Reason, reasons)), pinned, seen))

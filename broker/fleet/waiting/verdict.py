@@ -13,11 +13,19 @@ from broker.fleet import views, why
 from broker.fleet.asks import Answer, Question
 from broker.fleet.waiting.members import Member
 from broker.fleet.waiting.request import WaitRequest
-from broker.model import STOPPED, KeyState, Reason, has_failed
+from broker.model import STATUS_ATTRIBUTE, STOPPED, Flag, Reason, has_failed
 
 # More than the poller could read in minutes. As these become ready, others take their place.
 MAX_LACKING = 2000
 NAMED_IN_DETAIL = 10
+
+_WITHHELD = {
+    Flag.OVERSIZED: "its attributes are too many, too large or not text, "
+    "so only its key and status are kept up to date.",
+    Flag.PRIVATE_KEY: "a value that holds a private key was withheld, and may be this one.",
+    Flag.INVALID_NAME: "a value with an unprintable or overlong name was withheld, "
+    "and may be this one.",
+}
 
 Value = Annotated[str | dict[str, str], Field(examples=["Hello world"])]
 
@@ -125,9 +133,9 @@ def _lack(request: WaitRequest, vm: Member) -> Lack:
         cure = why.enable_attributes_command(request.project, vm.zone, vm.name)
         return Lack("attributes_disabled", f"Guest attributes are off. Run: {cure}", hopeless=True)
     if vm.status in STOPPED:
-        return Lack("stopped", f"It is {vm.status}. Start it.", hopeless=True)
+        return _lack_when_stopped(request, vm)
     if vm.keys:
-        key = max(reversed(vm.keys), key=lambda key: (key.state is KeyState.HELD, key.pinned))
+        key = max(vm.keys, key=why.relevance)
         # Both of these pass by themselves once the deletion of a predecessor is confirmed.
         passing = set(key.reasons) - {Reason.DUPLICATE_KEY} == {Reason.ID_TAKEN}
         reasons = f" ({', '.join(key.reasons)})" if key.reasons else ""
@@ -135,9 +143,31 @@ def _lack(request: WaitRequest, vm: Member) -> Lack:
         return Lack("key_held", f"{detail} See `broker why {vm.name}`.", hopeless=not passing)
     if vm.read_fault:
         return Lack("unreadable", f"It can't be read. {vm.read_fault}")
+    if withheld := _withheld(request, vm):
+        return withheld
     what = {"key": "a key", "ready": "bootstrap/status as ready"}.get(request.what, request.what)
     wanted = "" if request.equals is None else " with the value asked for"
     return Lack("not_published", f"It is {vm.status}, and has not published {what}{wanted}.")
+
+
+def _lack_when_stopped(request: WaitRequest, vm: Member) -> Lack:
+    if vm.read_at and vm.read_at >= vm.status_since:
+        withheld = _withheld(request, vm)
+        cause = f" {withheld.detail}" if withheld else ""
+        return Lack("stopped", f"It is {vm.status}. Start it.{cause}", hopeless=True)
+    # It may have published just before it stopped.
+    if vm.read_fault:
+        return Lack("unreadable", f"It is {vm.status}, and can't be read. {vm.read_fault}")
+    return Lack("stopped", f"It is {vm.status}, and has not been read since it stopped.")
+
+
+def _withheld(request: WaitRequest, vm: Member) -> Lack | None:
+    """Why the broker may lack an attribute that the guest did publish."""
+    if request.what not in ("key", "ready", STATUS_ATTRIBUTE):
+        for flag, cause in _WITHHELD.items():
+            if flag in vm.read_flags:
+                return Lack(flag, f"It is flagged {flag}: {cause}")
+    return None
 
 
 def _identity(request: WaitRequest, vm: Member) -> views.Identity:
