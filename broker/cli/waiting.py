@@ -1,5 +1,6 @@
 """Waits for one VM or a fleet, filling in the project and zone that a person left out."""
 
+import math
 import re
 import sys
 import threading
@@ -18,6 +19,7 @@ from broker.model import NAME_PATTERN
 
 DEFAULT_TIMEOUT = "300"
 PAUSE_SECONDS = 1
+LEAST_SECONDS = 1
 
 
 @click.command()
@@ -82,17 +84,22 @@ def hold(client: Client, query: Record) -> Record:
     """Takes the parameters of /v1/wait, and adds the project and zone to them."""
     if (query.get("name") is None) == (query.get("count") is None):
         raise Failure(Exit.USAGE, "Give either a VM's name, or a count for a fleet.")
-    deadline = time.monotonic() + _seconds_allowed(query)
+    began, timeout = time.monotonic(), _timeout(query)
+    deadline = began + min(timeout, _seconds_until(query))
 
     def left() -> float:
+        """For what the command does itself: looking for a name, and trying again."""
         return max(0, deadline - time.monotonic())
 
     if not _locate(client, query):
         _await_listing(client, query, left)
     restarting = False
     while True:
+        # The broker applies `until` itself. A timeout of 0 would have it answer from memory,
+        # perhaps with the value of a deleted VM that had the name.
+        seconds = max(began + timeout - time.monotonic(), min(timeout, LEAST_SECONDS))
         try:
-            return client.call("GET", "/wait", query | {"timeout": left()}, hold=left())
+            return client.call("GET", "/wait", query | {"timeout": seconds}, hold=seconds)
         except Problem as problem:
             if problem.status != 503 or not left():
                 raise
@@ -103,18 +110,22 @@ def hold(client: Client, query: Record) -> Record:
         time.sleep(min(PAUSE_SECONDS, left()))
 
 
-def _seconds_allowed(query: Record) -> float:
+def _timeout(query: Record) -> float:
     try:
         seconds = options.duration(query.get("timeout", DEFAULT_TIMEOUT))
     except ValueError as error:
         raise Failure(Exit.USAGE, f"timeout: {error}") from None
     if seconds > 3600:
         raise Failure(Exit.USAGE, "timeout: a wait lasts at most 1h.")
+    return seconds
+
+
+def _seconds_until(query: Record) -> float:
     if query.get("until") is None:
-        return seconds
+        return math.inf
     try:
         until = datetime.fromisoformat(query["until"])
-        return min(seconds, (until - datetime.now().astimezone()).total_seconds())
+        return (until - datetime.now().astimezone()).total_seconds()
     except (ValueError, TypeError):
         message = "until: expected a time with its zone, such as 2027-01-02T10:00:00Z."
         raise Failure(Exit.USAGE, message) from None

@@ -51,6 +51,21 @@ def test_a_wait_outlasts_a_restart(broker, boot, cloud):
         assert (waiting.process.wait(60), waiting.read()) == (0, "ready")
 
 
+def test_past_until_a_name_never_gives_a_predecessors_value(
+    cli, start_broker, connect, boot, cloud
+):
+    old = boot(attributes={"app/id": "old"})
+    connect(start_broker(compute={"list_seconds": 600}))
+    assert cli("wait", "web-1", "--for", "app/id").ok().strip() == "old"
+    cloud.fault("hang", method="aggregatedList")
+    new = cloud.recreate(old)
+    query = {"name": f"{PROJECT}/{ZONE}/web-1", "for": "app/id", "until": "2020-01-01T00:00:00Z"}
+    external(cli, query).error(Exit.TIMEOUT)
+    cloud.publish(new, "app/id", "new")
+    assert cli("wait", query["name"], "--for", "app/id").ok().strip() == "new"
+    assert external(cli, query).json()["value"] == "new"
+
+
 def test_a_fleet_needs_its_project_only_among_several(cli, start_broker, connect):
     connect(start_broker(sources=[SOURCE, {**SOURCE, "project": "acme-lab"}]))
     assert "acme-lab, acme-prod" in cli("wait", "--count", 0).error(Exit.USAGE)
