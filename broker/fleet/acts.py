@@ -1,20 +1,18 @@
 """Carries out operators' acts on keys."""
 
 from collections.abc import Collection, Sequence
-from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
-from sqlalchemy import select
 from typing_extensions import TypedDict
 
 from broker import trust
 from broker.errors import Problem
-from broker.fleet import decisions, instances, queries, views
+from broker.fleet import decisions, instances, queries, reach, views
 from broker.fleet.hub import Fleet
 from broker.model import Act, EventType, Principal, Reason
-from broker.store.tables import Ban, Instance, Key
-from broker.store.transaction import Transaction
+from broker.store.tables import Ban, Key
+from broker.store.transaction import Snapshot, Transaction
 
 
 class KeyAddress(queries.Request):
@@ -48,21 +46,46 @@ def act(
     if key is None:
         raise trust.no_such_key()
     ban = tx.session.get(Ban, key.digest or "")
-    named: dict[str, Any] = {"fingerprint": fingerprint, "actor": who.name}
-    match what:
-        case Act.APPROVE:
-            decisions.decide(tx, vm, partial(trust.approve, **named, waive=waive))
-        case Act.REJECT:
-            decisions.decide(tx, vm, partial(trust.reject, **named))
-        case Act.BAN:
-            decisions.decide(tx, vm, partial(_ban, tx, who, vm, ban, fingerprint))
-        case Act.UNBAN:
-            decisions.decide(tx, vm, partial(_unban, tx, who, ban, fingerprint))
+
+    def rule(case: trust.Case) -> tuple[trust.Key, ...]:
+        keys = outcome(tx, who, what, case, fingerprint, waive)
+        # Stored here, since `decide` goes on to judge other keys.
+        if what is Act.BAN and ban is None:
+            tx.session.add(
+                Ban(digest=key.digest, project=vm.project, banned_at=tx.now, banned_by=who.name)
+            )
+        elif what is Act.UNBAN:
+            tx.session.delete(ban)
+        return keys
+
+    decisions.decide(tx, vm, rule)
     if (what is Act.BAN and ban is None) or what is Act.UNBAN:
         kind = EventType.KEY_BANNED if what is Act.BAN else EventType.KEY_UNBANNED
         tx.emit(kind, {**views.key(vm, key), "decided_by": who.name}, vm.ref, who.name)
         decisions.review_holders(tx, Key.digest == key.digest)
     return views.key(vm, key)
+
+
+def outcome(
+    db: Snapshot,
+    who: Principal,
+    what: Act,
+    case: trust.Case,
+    fingerprint: str,
+    waive: Collection[Reason] = tuple(Reason),
+) -> tuple[trust.Key, ...]:
+    """The VM's keys as an act would leave them. It stores nothing, and raises any refusal."""
+    match what:
+        case Act.APPROVE:
+            keys = trust.approve(case, fingerprint, who.name, waive)
+        case Act.REJECT:
+            keys = trust.reject(case, fingerprint, who.name)
+        case Act.BAN:
+            keys = trust.ban(case, fingerprint, who.name)
+        case Act.UNBAN:
+            keys = trust.unban(case, fingerprint)
+    reach.require(db, who, what, case, trust.find(case, fingerprint))
+    return keys
 
 
 async def act_on_many(
@@ -102,34 +125,3 @@ def _act_on_each(
             }
         )
     return outcomes
-
-
-def _ban(
-    tx: Transaction,
-    who: Principal,
-    vm: Instance,
-    ban: Ban | None,
-    fingerprint: str,
-    case: trust.Case,
-) -> tuple[trust.Key, ...]:
-    keys, key = trust.ban(case, fingerprint, who.name), trust.find(case, fingerprint)
-    unseen = select(Key.ref).join(Instance).where(~queries.seen_by(who, Instance.project))
-    if not key.approved_at and tx.session.scalar(unseen.where(Key.digest == key.digest)):
-        detail = "The ban would reach beyond this token's projects. Reject the key instead."
-        raise Problem(409, "ban_too_wide", detail)
-    if ban is None:
-        tx.session.add(
-            Ban(digest=key.digest, project=vm.project, banned_at=tx.now, banned_by=who.name)
-        )
-    return keys
-
-
-def _unban(
-    tx: Transaction, who: Principal, ban: Ban | None, fingerprint: str, case: trust.Case
-) -> tuple[trust.Key, ...]:
-    keys = trust.unban(case, fingerprint)
-    # Else publishing a copy of the key would be enough to lift another project's ban.
-    if ban and not who.sees(ban.project):
-        raise Problem(409, "banned_elsewhere", "The ban was made outside this token's projects.")
-    tx.session.delete(ban)
-    return keys

@@ -13,10 +13,10 @@ from typing_extensions import TypedDict
 
 from broker import pem, trust
 from broker.errors import Problem
-from broker.fleet import decisions, queries, views
+from broker.fleet import acts, decisions, queries, views
 from broker.fleet.hub import Fleet
 from broker.fleet.instances import InstanceFilter
-from broker.model import EventType, KeyState, Principal, Reason
+from broker.model import Act, EventType, KeyState, Principal, Reason
 from broker.store.tables import Instance, Key
 from broker.store.transaction import Snapshot, Transaction
 
@@ -66,7 +66,7 @@ def _adopt_each(
         if vm and (found["outcome"] == "matches" or (keep_ids and found["outcome"] == "other_id")):
             before, vm.minion_id = vm.minion_id, accepted.minion_id
             try:
-                rule = partial(trust.approve, fingerprint=found["fingerprint"], actor=who.name)
+                rule = partial(acts.outcome, tx, who, Act.APPROVE, fingerprint=found["fingerprint"])
                 decisions.decide(tx, vm, rule)
                 found.update({"outcome": "adopted", "detail": "Approved."})
             except Problem as refusal:

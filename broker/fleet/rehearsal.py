@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from broker import trust
 from broker.errors import Problem
-from broker.fleet import decisions, instances
+from broker.fleet import acts, decisions, instances
 from broker.fleet.acts import KeyAddress
 from broker.model import Act, KeyState, Principal, Reason
 from broker.store.tables import Instance
@@ -32,20 +32,13 @@ def _forecast(db: Snapshot, who: Principal, act: Act, key: KeyAddress) -> Foreca
     vm = instances.find(db, who, address, or_gone=True)
     case = decisions.case(db, vm)
     try:
-        after = _approved(_apply(case, act, key.fingerprint, who.name))
+        after = _approved(acts.outcome(db, who, act, case, key.fingerprint))
     except Problem as refusal:
         return Forecast(key, vm, refusal.detail)
     before = _approved(case.keys)
     reasons = trust.reasons_to_hold(case, trust.find(case, key.fingerprint))
     waives = reasons if act is Act.APPROVE else ()
     return Forecast(key, vm, None, waives, tuple(after - before), tuple(before - after))
-
-
-def _apply(case: trust.Case, act: Act, fingerprint: str, actor: str) -> tuple[trust.Key, ...]:
-    if act is Act.UNBAN:
-        return trust.unban(case, fingerprint)
-    rules = {Act.APPROVE: trust.approve, Act.REJECT: trust.reject, Act.BAN: trust.ban}
-    return rules[act](case, fingerprint, actor)
 
 
 def _approved(keys: Sequence[trust.Key]) -> set[str]:

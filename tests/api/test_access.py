@@ -157,8 +157,40 @@ def test_a_token_for_one_project_cannot_reach_into_another_through_a_key(start_b
     adoption = {"keys": accepted, "keep_ids": True, "confirm": True}
     assert http.post("/v1/adoptions", json=adoption).status_code == 403
     assert http.post(f"{path_of(copy)}/key/ban", json=named).json()["code"] == "ban_too_wide"
+    assert http.post(f"{path_of(copy)}/key/approve", json=named).status_code == 200
+    assert http.post(f"{path_of(copy)}/key/ban", json=named).json()["code"] == "ban_too_wide"
+    assert http.post(f"{path_of(copy)}/key/reject", json=named).status_code == 200
     assert broker.act(original, "ban", key["fingerprint"]).status_code == 200
     assert http.post(f"{path_of(copy)}/key/unban", json=named).json()["code"] == "banned_elsewhere"
+
+
+def test_a_copy_elsewhere_does_not_keep_a_token_from_banning_its_own_key(start_broker, boot):
+    broker = start_broker(sources=[SOURCE, {**SOURCE, "project": "test"}])
+    original = boot(attributes={KEY: (text := new_key())})
+    named = {"fingerprint": broker.await_key(original, "approved")["fingerprint"]}
+    broker.await_key(boot(project="test", attributes={KEY: text}), "held")
+    http = broker.client(broker.create_token("owner", "approve", projects=[PROJECT]))
+    assert http.post(f"{path_of(original)}/key/ban", json=named).json()["state"] == "revoked"
+
+
+def test_a_token_for_one_project_cannot_take_anothers_minion_id(start_broker, boot, cloud):
+    source = {**SOURCE, "minion_id": "{name}"}
+    broker = start_broker(sources=[source, {**source, "project": "test"}])
+    owner = boot("db", attributes={KEY: new_key()})
+    broker.await_key(owner, "approved")
+    cloud.delete(owner)
+    broker.await_key(owner, "revoked")
+    namesake = boot("db", project="test", attributes={KEY: (text := new_key())})
+    named = {"fingerprint": broker.await_key(namesake, "held")["fingerprint"]}
+    approve = f"{path_of(namesake)}/key/approve"
+
+    tester = broker.client(broker.create_token("tester", "approve", projects=["test"]))
+    assert tester.post(approve, json=named).json()["code"] == "id_elsewhere"
+    adoption = {"keys": [{"minion_id": "db", "public_key": text}], "confirm": True}
+    assert tester.post("/v1/adoptions", json=adoption).json()["keys"][0]["outcome"] == "refused"
+    assert broker.keys(namesake)[0]["reasons"] == ["other_source"]
+    both = broker.client(broker.create_token("both", "approve", projects=["test", PROJECT]))
+    assert both.post(approve, json=named).json()["state"] == "approved"
 
 
 def test_a_master_keeps_its_name_when_its_source_is_renamed(broker):
