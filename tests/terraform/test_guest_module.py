@@ -94,6 +94,8 @@ def test_cloud_init_and_systemd_accept_the_files(module, guest_with):
     assert run_container(guest, user_data)[-1] == "app:1"
 
     unit = guest.root / "etc/systemd/system/bootstrap-container.service"
+    # systemd's own signals reach only Docker's client, and can leave the container running.
+    assert "ExecStop=-/usr/bin/docker stop bootstrap-container\n" in unit.read_text()
     for command in (
         [tool("cloud-init"), "schema", "--config-file", guest.write("user-data", user_data)],
         [tool("systemd-analyze"), "verify", "--recursive-errors=no", unit],

@@ -3,6 +3,7 @@
 import re
 import shlex
 import socket
+import subprocess
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 
 from tests.support.broker import LABELS, PROJECT, STATUS, ZONE
 from tests.support.guest import Guest
+from tests.support.tools import tool
 
 PAGE = Path(__file__).parents[2] / "terraform/modules/wait/README.md"
 VM_AND_CONSUMER = """
@@ -255,3 +257,19 @@ def test_bad_input_is_refused_with_the_cure(workspace, refusal, broker_down, var
     instance = {"project": "p", "zone": "z", "name": "n"}
     good = {"url": broker_down, "token": "t", "wait_for": "key", "instance": instance}
     assert cure in refusal(workspace("modules/wait"), "plan", **good | variables)
+
+
+def test_an_authoritys_certificate_is_read_as_windows_saves_it(
+    workspace, start_broker, boot, tmp_path
+):
+    cert, key = tmp_path / "broker.crt", tmp_path / "broker.key"
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=b -addext subjectAltName=IP:127.0.0.1"
+    command = [tool("openssl"), *request.split(), "-out", cert, "-keyout", key]
+    subprocess.run(command, check=True, capture_output=True)
+    broker = start_broker(tls_cert=cert, tls_key=key)
+    url = broker.url.replace("http:", "https:")
+    module = workspace("modules/wait", url=url, token=broker.token, wait_for="a/b")
+
+    saved = "\ufeff" + cert.read_text().replace("\n", " \r\n")
+    vm = by_name(boot(attributes={"a/b": "c"}))
+    assert module.apply(instance=vm, ca_cert_pem=saved)["value"] == "c"

@@ -50,6 +50,8 @@ locals {
     }
   ]
 
+  # Not after gcr-online.target, as Google's sample is: that holds up a VM with no route to gcr.io,
+  # whatever its registry. A pull that comes too early is tried again by the restart.
   unit = <<-UNIT
     [Unit]
     Description=The VM's container
@@ -60,6 +62,7 @@ locals {
     StateDirectory=${local.container_name}
     Environment=HOME=/var/lib/${local.container_name}
     ExecStart=/bin/sh ${local.run_path}
+    ExecStop=-/usr/bin/docker stop ${local.container_name}
     Restart=always
     RestartSec=5
   UNIT

@@ -22,7 +22,7 @@ variable "token" {
 data "http" "wait" {
   url                = var.url
   request_headers    = { Authorization = "Bearer ${var.token}" }
-  ca_cert_pem        = var.ca_cert_pem
+  ca_cert_pem        = try(trimprefix(var.ca_cert_pem, "\uFEFF"), null) # Windows saves a byte-order mark
   request_timeout_ms = ceil(var.timeout + 30) * 1000
 
   retry {
