@@ -189,7 +189,9 @@ class Cloud:
         project.metadata.clear()
         project.metadata.update(metadata)
         for instance in project.ordered:
-            instance.touch()
+            instance.rendered.clear()
+            if self.settings.fingerprint_on_project_metadata == "new":
+                instance.touch()
 
     def publish(self, instance: Instance, path: str, value: bytes) -> None:
         check_attribute(path, value)

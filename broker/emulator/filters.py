@@ -112,7 +112,8 @@ class _Parser:
             raise ValueError
         get, value = self._getter(field), _unquote(literal)
         if (comparison, literal) == (":", "*"):
-            return lambda vm: get(vm) is not None
+            absent = (None,) if self.settings.empty_label_filter == "matched" else (None, "")
+            return lambda vm: get(vm) not in absent
         if comparison in ("=", ":"):
             return lambda vm: get(vm) == value
         if comparison == "!=":

@@ -49,8 +49,10 @@ def aggregated_list(exchange: Exchange) -> Json:
         raise errors.unavailable()
     page, token = _page(exchange)
     zones = exchange.project.zones | ALWAYS_LISTED | down
+    missing = exchange.cloud.settings.missing_zone_warning
+    unreachables = sorted(down) if missing == "UNREACHABLE" else []
     items: Json = {
-        f"zones/{zone}": _warning("UNREACHABLE" if zone in down else "NO_RESULTS_ON_PAGE", zone)
+        f"zones/{zone}": _warning(missing if zone in down else "NO_RESULTS_ON_PAGE", zone)
         for zone in sorted(zones)
     }
     for zone, instances in itertools.groupby(page, operator.attrgetter("zone")):
@@ -63,7 +65,7 @@ def aggregated_list(exchange: Exchange) -> Json:
             "id": path,
             "items": items,
             "nextPageToken": token,
-            "unreachables": [_spell_unreachable(exchange, zone) for zone in sorted(down)],
+            "unreachables": [_spell_unreachable(exchange, zone) for zone in unreachables],
             "selfLink": f"{API}/{path}",
         }
     )
@@ -178,6 +180,7 @@ def _warning(code: str, zone: str) -> Json:
     message = {
         "NO_RESULTS_ON_PAGE": f"No results for the scope '{scope}'.",
         "UNREACHABLE": f"The scope '{scope}' could not be reached.",
+        "PARTIAL_SUCCESS": f"Some results for the scope '{scope}' may be missing.",
     }[code]
     data = [{"key": "scope", "value": scope}]
     return {"warning": {"code": code, "message": message, "data": data}}

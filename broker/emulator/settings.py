@@ -35,6 +35,8 @@ class Switches(BaseModel):
     unversioned_listing: Literal["all_or_error", "partial"] = "all_or_error"
     version_with_partial_success: Literal["ignored", "invalid"] = "ignored"
     unreachable_spelling: Literal["scope", "name", "url", "opaque"] = "scope"
+    missing_zone_warning: Literal["UNREACHABLE", "PARTIAL_SUCCESS"] = "UNREACHABLE"
+    empty_label_filter: Literal["matched", "missed"] = "matched"
     pages: Literal["full", "short", "some_empty"] = "full"
     page_position: Literal["name", "offset"] = "name"
     empty_zonal_items: Literal["absent", "sent"] = "absent"
@@ -43,6 +45,7 @@ class Switches(BaseModel):
 
     # Instances
     unset_effective_metadata: Literal["absent", "false"] = "absent"
+    fingerprint_on_project_metadata: Literal["new", "kept"] = "new"
     fingerprint_on_publish: Literal["kept", "new"] = "kept"
     start_time_on_reboot: Literal["kept", "new"] = "kept"
     recreated_attributes: Literal["empty", "inherited"] = "empty"

@@ -12,12 +12,13 @@ ANY_ZONE = "*"
 
 
 def refused(method: str, project: str, status: int, reasons: Collection[str], said: str) -> Fault:
-    # Google refuses both a missing permission and a spent quota with 403.
-    if status == 429 or any("LimitExceeded" in r or r == "quotaExceeded" for r in reasons):
+    # Google refuses much with 403, and not every reply gives reasons, so its words count too.
+    spent = any("LimitExceeded" in r or r == "quotaExceeded" for r in reasons)
+    if status == 429 or spent or said.startswith("Quota exceeded"):
         return Fault(QUOTA, f"{said} Lower compute.calls_per_minute, or raise the quota.")
     if status == 401:
         return no_token(said, lasting=True)
-    if status == 403 and "accessNotConfigured" in reasons:
+    if status == 403 and ("accessNotConfigured" in reasons or "has not been used in" in said):
         cure = f"Run: gcloud services enable compute.googleapis.com --project {project}"
         return Fault("api_disabled", f"{said.rstrip('.')}. {cure}", lasting=True)
     if status == 403 and "authentication scopes" in said:
@@ -26,8 +27,15 @@ def refused(method: str, project: str, status: int, reasons: Collection[str], sa
     # A zone that is closed to the project, or doesn't exist, can be a 403 too.
     if (status == 400 and "invalid" in reasons) or (status == 403 and "'locations/" in said):
         return Fault(INVALID, said, lasting=True)
+    if status == 403 and "vpcServiceControls" in said:
+        cure = f"Let the broker into the VPC Service Controls perimeter around {project}."
+        return Fault("policy_forbids", f"{said.rstrip('.')}. {cure}", lasting=True)
     if status == 403:
-        cure = f"Grant the broker's service account compute.instances.{method} in {project}."
+        cure = (
+            f"Grant the broker's service account compute.instances.{method} in {project}."
+            if "compute.instances." in said
+            else f"Check that {project} exists, has billing, and lets these credentials use it."
+        )
         return Fault("permission_denied", f"{said.rstrip('.')}. {cure}", lasting=True)
     if status == 412:
         cure = f"Exempt {project} from that organisation policy."

@@ -100,6 +100,15 @@ class Probes:
         self.cloud.fault("unreachable", zone="us-east1-b")
         return self.api(ALL, headers=VERSION).json()["unreachables"][0][:8]
 
+    def missing_zone_warning(self):
+        self.cloud.fault("unreachable", zone="us-east1-b")
+        listing = self.api(ALL, headers=VERSION).json()
+        return listing["items"]["zones/us-east1-b"]["warning"]["code"], "unreachables" in listing
+
+    def empty_label_filter(self):
+        self.create("tagged", labels={"on-call": ""})
+        return "items" in self.api(INSTANCES, filter="labels.on-call:*").json()
+
     def pages(self):
         self.create("web-2")
         return len(self.api(INSTANCES, maxResults=2).json().get("items", []))
@@ -122,6 +131,10 @@ class Probes:
     def unset_effective_metadata(self):
         status = self.cloud.describe(self.create("unset", guest_attributes=None))["resourceStatus"]
         return status["effectiveInstanceMetadata"].get("enableGuestAttributesMetadataValue")
+
+    def fingerprint_on_project_metadata(self):
+        change = self.cloud.set_project_metadata
+        return self.changes(self.vm, "fingerprint", lambda vm: change(vm.project, {"a": "b"}))
 
     def fingerprint_on_publish(self):
         return self.changes(self.vm, "fingerprint", lambda vm: self.cloud.publish(vm, "a/b", ""))
@@ -180,12 +193,15 @@ EXPECTED = {
     "unversioned_listing": [503, 200],
     "version_with_partial_success": [200, 400],
     "unreachable_spelling": ["zones/us", "us-east1", "https://", "some loc"],
+    "missing_zone_warning": [("UNREACHABLE", True), ("PARTIAL_SUCCESS", False)],
+    "empty_label_filter": [True, False],
     "pages": [2, 1, 0],
     "page_position": [1, 0],
     "empty_zonal_items": [None, []],
     "dollar_fields": [False, True],
     "field_mask_header": [False, True],
     "unset_effective_metadata": [None, False],
+    "fingerprint_on_project_metadata": [True, False],
     "fingerprint_on_publish": [False, True],
     "start_time_on_reboot": [False, True],
     "recreated_attributes": [{}, {"ns/k": "v"}],
