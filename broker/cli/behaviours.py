@@ -1,6 +1,6 @@
 """`broker doctor --report`: how the real API behaves where the emulator has to guess.
 
-It only reads, in at most 14 calls. Each answer is a fixed word, a status or a fault's code, never
+It only reads, in at most 15 calls. Each answer is a fixed word, a status or a fault's code, never
 text from Compute, so the report can be shared.
 """
 
@@ -15,15 +15,8 @@ from broker.config import Settings, Source
 from broker.emulator import SWITCHES
 from broker.errors import CannotStart
 from broker.model import RUNNING
-from broker.pollers.compute import (
-    CALL_SECONDS,
-    Compute,
-    ComputeError,
-    Listed,
-    NoSuchInstance,
-    Oversized,
-    Page,
-)
+from broker.pollers.compute import CALL_SECONDS, Compute, ComputeError, NoSuchInstance, Oversized
+from broker.pollers.replies import Listed, Page
 
 T = TypeVar("T")
 
@@ -44,6 +37,7 @@ _RELIED_ON = {
 }
 _SWITCHES_TRIED = (
     "pages",
+    "empty_label_filter",
     "no_attributes",
     "etag_header",
     "read_by_id",
@@ -132,7 +126,16 @@ class _Trial:
             wider = await self._list("any_value_filter", dict.fromkeys(labels, "*"), detailed=False)
             if wider:
                 self.seen["any_value_filter"] = "honoured" if wider.instances else "finds nothing"
+            await self._empty_label(page.instances)
         return page.instances if page else []
+
+    async def _empty_label(self, vms: list[Listed]) -> None:
+        labels = (label for vm in vms if vm.facts for label in vm.facts.labels.items())
+        key = next((key for key, value in labels if not value), None)
+        if key and (page := await self._list("empty_label_filter", {key: "*"}, detailed=True)):
+            matched = any(vm.facts and vm.facts.labels.get(key) == "" for vm in page.instances)
+            unsure = "not seen" if page.next_token else "missed"
+            self.seen["empty_label_filter"] = "matched" if matched else unsure
 
     async def _lookups(self, vm: Listed) -> None:
         for behaviour, handle, if_found, if_not in (

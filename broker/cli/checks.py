@@ -12,7 +12,8 @@ from broker.config import Settings, Source
 from broker.errors import CannotStart, Problem
 from broker.fleet import why
 from broker.model import RUNNING, STATUS_ATTRIBUTE, Facts
-from broker.pollers.compute import Compute, ComputeError, Listed, NoSuchInstance, Oversized
+from broker.pollers.compute import Compute, ComputeError, NoSuchInstance, Oversized
+from broker.pollers.replies import Listed
 from broker.store.database import Database
 
 # The broker's quota is spent here too, so a huge fleet is sampled.

@@ -22,6 +22,7 @@ class Tracked:
     fingerprint: str
     source: str
     selected: bool
+    attributes_off: bool
     has_key: bool
     ready: bool
     started_at: float
@@ -42,6 +43,7 @@ class Tracked:
             fingerprint=vm.fingerprint,
             source=vm.source,
             selected=vm.selected,
+            attributes_off=vm.attributes_enabled is False,
             has_key=has_key,
             ready=is_ready(vm.guest_status),
             started_at=vm.started_at.timestamp(),

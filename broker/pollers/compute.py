@@ -5,45 +5,43 @@ import io
 import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import google.auth
 import requests
-from google.api_core.exceptions import GoogleAPICallError
+from google.api_core.exceptions import GoogleAPICallError, from_http_response
 from google.auth.credentials import AnonymousCredentials
 from google.auth.exceptions import DefaultCredentialsError, GoogleAuthError, TransportError
 from google.cloud import compute_v1
 from google.protobuf.json_format import ParseError
+from pydantic import ValidationError
 from requests.adapters import HTTPAdapter
 
 from broker import config
 from broker.errors import CannotStart
-from broker.model import NAME_PATTERN, Facts, Fault
-from broker.pollers import faults
+from broker.model import Facts, Fault
+from broker.pollers import faults, replies
+from broker.pollers.replies import Page
 
 T = TypeVar("T")
 
 MAX_REPLY_BYTES = 8 * 2**20
 CALL_SECONDS = 10
 LIST_SECONDS = 60
+# In this version, a zone that is down doesn't fail the listing of the others.
+LISTING_VERSION = "2026-11-01"
 # Threads are made on demand, and each zone's calls are capped, so a hung zone can't use these up.
 MAX_THREADS = 2048
 
 _MASK_HEADER = "x-goog-fieldmask"
-_BRIEF_FIELDS = "id,name,status,fingerprint"
-_ALL_FIELDS = (
-    f"{_BRIEF_FIELDS},labels,creationTimestamp,lastStartTimestamp,serviceAccounts/email,"
-    "networkInterfaces/networkIP,disks(deviceName,type,boot),metadata/items,"
-    "resourceStatus/effectiveInstanceMetadata"
-)
 
 
 class ComputeError(Exception):
     def __init__(self, fault: Fault) -> None:
         super().__init__(fault.detail)
         self.fault = fault
+        self.is_passing = not fault.lasting and fault.code != faults.QUOTA
 
 
 class NoSuchInstance(Exception):
@@ -52,22 +50,6 @@ class NoSuchInstance(Exception):
 
 class Oversized(Exception):
     """The guest's attributes can't be taken in whole."""
-
-
-class Listed(NamedTuple):
-    zone: str
-    instance_id: str
-    name: str
-    status: str
-    fingerprint: str
-    # Only in a detailed listing.
-    facts: Facts | None
-
-
-class Page(NamedTuple):
-    instances: list[Listed]
-    unreachable: set[str]
-    next_token: str
 
 
 class Compute:
@@ -109,7 +91,7 @@ class Compute:
         except GoogleAuthError as error:
             passing = error.retryable or TransportError in map(type, (error, error.__cause__))
             fault = faults.no_token(str(error), lasting=not passing)
-        except (requests.RequestException, ParseError, UnicodeError) as error:
+        except (requests.RequestException, ParseError, UnicodeError, ValidationError) as error:
             fault = faults.no_answer(self._client.api_endpoint, error)
         raise ComputeError(fault)
 
@@ -118,44 +100,37 @@ class Compute:
             f"(labels.{k}:*)" if v in ("*", "") else f'(labels.{k} = "{v}")'
             for k, v in labels.items()
         )
-        fields = _ALL_FIELDS if detailed else _BRIEF_FIELDS
-        pager = self._client.aggregated_list(
-            {"project": project, "filter": " ".join(terms), "page_token": token or None},
-            **_options(
-                LIST_SECONDS,
-                f"items/*/instances({fields}),items/*/warning/code,unreachables,nextPageToken",
-            ),
+        # Every VM is listed every few seconds, and the client would spend most of a poller's time
+        # on turning those pages into messages. So only its session is used here.
+        reply = self.session.get(
+            f"{self._client.transport.host}/compute/v1/projects/{project}/aggregated/instances",
+            params={"filter": " ".join(terms) or None, "pageToken": token or None},
+            headers={
+                "x-goog-api-version": LISTING_VERSION,
+                _MASK_HEADER: replies.listing_mask(detailed=detailed),
+            },
+            timeout=LIST_SECONDS,
         )
-        # The raw message is several times quicker to walk than its wrapper.
-        page = compute_v1.InstanceAggregatedList.pb(next(pager.pages))
-        instances, unreachable = [], {_zone_or_all(scope) for scope in page.unreachables}
-        for scope, found in page.items.items():
-            zone = scope.removeprefix("zones/")
-            if found.warning.code == "UNREACHABLE":
-                unreachable.add(_zone_or_all(scope))
-            for vm in found.instances:
-                facts = _facts(project, zone, vm) if detailed else None
-                instances.append(
-                    Listed(zone, str(vm.id), vm.name, vm.status, vm.fingerprint, facts)
-                )
-        return Page(instances, unreachable, page.next_page_token)
+        if not reply.ok:
+            raise from_http_response(reply)  # type: ignore[no-untyped-call]
+        return replies.page(project, reply.content, detailed=detailed)
 
     def _get(self, project: str, zone: str, handle: str) -> Facts | None:
         try:
             vm = self._client.get(
-                project=project, zone=zone, instance=handle, **_options(CALL_SECONDS, _ALL_FIELDS)
+                project=project, zone=zone, instance=handle, **_options(replies.ALL_FIELDS)
             )
         except GoogleAPICallError as error:
             if _is_about_the_instance(error):
                 return None
             raise
-        return _facts(project, zone, compute_v1.Instance.pb(vm))
+        return replies.facts(project, zone, compute_v1.Instance.pb(vm))
 
     def _read(self, project: str, zone: str, name: str, path: str | None) -> dict[str, str]:
         query = {"variable_key": path} if path else {"query_path": ""}
         request = {"project": project, "zone": zone, "instance": name, **query}
         try:
-            reply = self._client.get_guest_attributes(request, **_options(CALL_SECONDS))
+            reply = self._client.get_guest_attributes(request, **_options())
         except GoogleAPICallError as error:
             if error.code == 404 and "Guest Attribute" in error.message:
                 return {}
@@ -203,11 +178,11 @@ def _credentials(settings: config.Compute) -> Any:
         ) from None
 
 
-def _options(seconds: float, mask: str = "") -> dict[str, Any]:
+def _options(mask: str = "") -> dict[str, Any]:
     # The client's own retries would spend calls that the budget never sees.
     return {
         "retry": None,
-        "timeout": seconds,
+        "timeout": CALL_SECONDS,
         "metadata": [(_MASK_HEADER, mask)] if mask else [],
     }
 
@@ -220,56 +195,3 @@ def _message(error: GoogleAPICallError) -> str:
 def _is_about_the_instance(error: GoogleAPICallError) -> bool:
     """A missing project, or a proxy's error page, is a 404 too."""
     return error.code == 404 and "/instances/" in _message(error) and bool(error.errors)
-
-
-def _zone_or_all(scope: str) -> str:
-    zone = scope.rpartition("/")[2]
-    return zone if re.fullmatch(r"[a-z]+-[a-z]+\d+-[a-z0-9]+", zone) else faults.ANY_ZONE
-
-
-def _facts(project: str, zone: str, vm: Any) -> Facts:
-    # Metadata can hold secrets, so nothing else of it leaves this function.
-    metadata = {item.key: item.value for item in vm.metadata.items}
-    created_at = datetime.fromisoformat(vm.creation_timestamp)
-    started = vm.last_start_timestamp
-    return Facts(
-        project=project,
-        zone=zone,
-        instance_id=str(vm.id),
-        name=vm.name,
-        status=vm.status,
-        fingerprint=vm.fingerprint,
-        labels=dict(sorted(vm.labels.items())),
-        created_at=created_at.astimezone(UTC),
-        started_at=(datetime.fromisoformat(started) if started else created_at).astimezone(UTC),
-        service_account=next((account.email.lower() for account in vm.service_accounts), None),
-        attributes_enabled=_attributes_enabled(vm, metadata),
-        group=_last_name(metadata.get("created-by", ""), "instanceGroupManagers"),
-        template=_last_name(metadata.get("instance-template", ""), "instanceTemplates"),
-        container_image=_container_image(metadata),
-        internal_ip=next((nic.network_i_p for nic in vm.network_interfaces), None) or None,
-        disks=[{"device_name": d.device_name, "type": d.type_, "boot": d.boot} for d in vm.disks],
-    )
-
-
-def _attributes_enabled(vm: Any, metadata: Mapping[str, str]) -> bool | None:
-    effective = vm.resource_status.effective_instance_metadata
-    if effective.HasField("enable_guest_attributes_metadata_value"):
-        return bool(effective.enable_guest_attributes_metadata_value)
-    own = metadata.get("enable-guest-attributes")
-    return None if own is None else own.strip().lower() in ("true", "y", "yes", "1")
-
-
-def _last_name(url: str, collection: str) -> str | None:
-    match = re.search(rf"(?:^|/){collection}/({NAME_PATTERN})$", url.strip())
-    return match[1] if match else None
-
-
-def _container_image(metadata: Mapping[str, str]) -> str | None:
-    image = r"([\w][\w.:/@-]{0,511})"
-    match = re.fullmatch(image, metadata.get("bootstrap-container-image", "").strip()) or re.search(
-        rf"""(?:^[ \t-]{{0,16}}|[{{,] ?)["']?image["']?: {{0,8}}["']?{image}""",
-        metadata.get("gce-container-declaration", ""),
-        re.MULTILINE,
-    )
-    return match[1] if match else None

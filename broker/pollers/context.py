@@ -40,6 +40,7 @@ class Context:
         self.settings = tenure.fleet.settings
         self.minute = self.settings.compute.minute
         self.health = Health({})
+        self.listing_due = asyncio.Event()
         # How many VMs each zone has.
         self.zones: Counter[str] = Counter()
         self._lanes: dict[str, Lane] = {}

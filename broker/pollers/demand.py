@@ -54,6 +54,10 @@ class Demand:
     def about(self, zone: str, *handles: str) -> list[OpenAsk]:
         return [ask for handle in handles for ask in self._by_vm.get((zone, handle), ())]
 
+    def handles(self) -> set[str]:
+        """The names and ids that are asked about, in any zone."""
+        return {handle for _, handle in self._by_vm}
+
     def is_lacking(self, ref: str) -> bool:
         return ref in self._lacking
 

@@ -1,16 +1,17 @@
 """Lists a project's labelled VMs, to learn which are new, which changed and which to look for."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 
 from broker.fleet import sources
-from broker.model import instance_ref
 from broker.pollers import faults
 from broker.pollers.budget import Tier
 from broker.pollers.clock import clock
-from broker.pollers.compute import ComputeError, Listed, Page
+from broker.pollers.compute import ComputeError
 from broker.pollers.context import LISTINGS, Context
+from broker.pollers.lookups import Lookups
+from broker.pollers.replies import Listed, Page
 from broker.pollers.roster import Roster
 
 # Fetching a page in full costs far more than a `get`, so a few changes are looked up one by one.
@@ -18,35 +19,24 @@ LOOKUPS_A_PAGE = 3
 
 
 class Discovery:
-    def __init__(
-        self,
-        context: Context,
-        roster: Roster,
-        look_up: Callable[[str, str, Tier, float], None],
-    ) -> None:
+    def __init__(self, context: Context, roster: Roster, lookups: Lookups) -> None:
         self._context = context
         self._roster = roster
         self._demand = context.demand
-        self._look_up = look_up
-        self._due = asyncio.Event()
+        self._look_up = lookups.schedule
         self._looked_up: set[str] = set()
-        # The known VMs that the last listing should have shown and didn't. Empty if it failed.
-        self.unlisted: set[str] = set()
-
-    def list_soon(self) -> None:
-        self._due.set()
 
     async def run(self) -> None:
         while True:
-            self._due.clear()
+            self._context.listing_due.clear()
             began = clock()
             try:
                 await self._survey(began)
             except ComputeError:
-                self.unlisted = set()
+                self._roster.unlisted = set()
             await self._retest_faults()
             await asyncio.sleep(min(self._context.settings.compute.list_seconds / 2, 1))
-            await self._due.wait()
+            await self._context.listing_due.wait()
 
     async def _survey(self, began: float) -> None:
         seen: set[str] = set()
@@ -56,7 +46,7 @@ class Discovery:
         async for page in self._pages(detailed=not self._roster.by_ref):
             pages += 1
             unreachable |= page.unreachable
-            seen.update(map(self._ref, page.instances))
+            seen.update([vm.ref for vm in page.instances])
             differing += await self._take_in(page, began)
         project, took = self._context.project, clock() - began
         for ref in self._roster.unselected.keys() - seen:
@@ -65,12 +55,12 @@ class Discovery:
         await self._context.tenure.write(sources.record_listing, project, took, sorted(unreachable))
 
         # Look-ups that haven't worked since the last listing may be failing, or starved.
-        overdue = any(self._ref(vm) in self._looked_up for vm in differing)
+        overdue = any(vm.ref in self._looked_up for vm in differing)
         if overdue or len(differing) > LOOKUPS_A_PAGE * pages:
             with suppress(ComputeError):
                 await self._describe()
         remaining = list(filter(self._differs, differing))
-        self._looked_up = set() if overdue else {self._ref(vm) for vm in remaining}
+        self._looked_up = set() if overdue else {vm.ref for vm in remaining}
         for vm in remaining:
             self._look_up(vm.zone, vm.instance_id, Tier.KEYLESS, clock())
 
@@ -91,25 +81,25 @@ class Discovery:
 
     async def _take_in(self, page: Page, began: float) -> list[Listed]:
         """Returns the VMs that differ from what is known, and still need describing."""
-        described, awaited = [], []
+        roster, asked_for = self._roster, self._demand.handles()
+        differing, awaited = [], []
         for vm in page.instances:
             if self._differs(vm):
-                described += [vm.facts] if vm.facts else []
-                continue
-            target = self._roster.by_ref.get(self._ref(vm))
-            if target and (
-                target.unconfirmed or self._demand.about(vm.zone, vm.name, vm.instance_id)
+                differing.append(vm)
+            elif (target := roster.by_ref.get(vm.ref)) and (
+                target.unconfirmed or vm.name in asked_for or vm.instance_id in asked_for
             ):
-                awaited.append(self._roster.saw_unchanged(target, began))
-        await asyncio.gather(self._roster.saw(described, began, direct=False), *awaited)
-        return list(filter(self._differs, page.instances))
+                awaited.append(roster.saw_unchanged(target, began))
+        described = [vm.facts for vm in differing if vm.facts]
+        await asyncio.gather(roster.saw(described, began, direct=False), *awaited)
+        return list(filter(self._differs, differing))
 
     def _look_for_the_unlisted(
         self, seen: set[str], unreachable: set[str], new_names: set[str]
     ) -> None:
         """A listing alone proves nothing: each VM that it lacks is asked for by its id."""
-        before, self.unlisted = self.unlisted, set()
         roster, context = self._roster, self._context
+        before, roster.unlisted = roster.unlisted, set()
         for ref in before & seen & roster.by_ref.keys():
             vm = roster.by_ref[ref].vm
             if not self._demand.about(vm.zone, vm.instance_id):
@@ -120,9 +110,9 @@ class Discovery:
             vm = target.vm
             if vm.zone in unreachable or faults.ANY_ZONE in unreachable:
                 continue
-            self.unlisted.add(ref)
+            roster.unlisted.add(ref)
             succeeded = vm.name in new_names or len(roster.named(vm.zone, vm.name)) > 1
-            if not vm.selected or (ref in before and not succeeded):
+            if not succeeded and (not vm.selected or ref in before):
                 tier, due = Tier.SETTLED, target.facts_at + again_in
             elif succeeded or self._demand.about(vm.zone, vm.instance_id):
                 tier, due = Tier.KEYLESS, clock()  # somebody is held up by it
@@ -146,18 +136,8 @@ class Discovery:
         reply = context.compute.list_page(context.project, labels, token, detailed=detailed)
         return await context.watch("list", LISTINGS, clock(), reply)
 
-    def _ref(self, vm: Listed) -> str:
-        return instance_ref(self._context.project, vm.zone, vm.instance_id)
-
     def _differs(self, vm: Listed) -> bool:
-        ref = self._ref(vm)
-        if self._roster.unselected.get(ref) == vm.fingerprint:
-            return False
-        target = self._roster.by_ref.get(ref)
-        known = target and (
-            target.vm.name,
-            target.vm.status,
-            target.vm.fingerprint,
-            target.vm.selected,
-        )
-        return known != (vm.name, vm.status, vm.fingerprint, True)
+        target = self._roster.by_ref.get(vm.ref)
+        if target and (known := target.vm).selected and known.fingerprint == vm.fingerprint:
+            return (known.name, known.status) != (vm.name, vm.status)
+        return self._roster.unselected.get(vm.ref) != vm.fingerprint

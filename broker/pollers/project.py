@@ -11,13 +11,13 @@ from apscheduler.schedulers.asyncio import AsyncIOScheduler
 from broker.fleet import asks, housekeeping, sources, tracking
 from broker.fleet.asks import Answer, Ask, Question
 from broker.fleet.leadership import Tenure
-from broker.fleet.news import News
 from broker.model import instance_ref
 from broker.pollers.budget import Tier
 from broker.pollers.clock import clock
 from broker.pollers.compute import Compute
 from broker.pollers.context import Context
 from broker.pollers.demand import Demand
+from broker.pollers.discovery import Discovery
 from broker.pollers.health import Health
 from broker.pollers.recent_reads import RecentReads
 from broker.pollers.targets import Target
@@ -41,17 +41,15 @@ class ProjectPoller:
         self._reads = RecentReads(tenure.claim.handover, self._context.minute)
 
     async def run(self) -> None:
-        context = self._context
+        context, fleet = self._context, self._context.tenure.fleet
         async with asyncio.TaskGroup() as context.tasks:
             await self._load()
             with ExitStack() as stack:
-                stack.enter_context(context.tenure.fleet.listening(self._on_news))
-                self._every(
-                    stack, context.settings.compute.list_seconds, self._visits.discovery.list_soon
-                )
+                stack.enter_context(fleet.listening(lambda news: self._take_asks(news.asked)))
+                self._every(stack, context.settings.compute.list_seconds, context.listing_due.set)
                 self._every(stack, TIDY_SECONDS, self._tidy)
-                self._take_asks(await context.tenure.fleet.read(asks.load, project=context.project))
-                await self._visits.discovery.run()
+                self._take_asks(await fleet.read(asks.load, project=context.project))
+                await Discovery(context, self._roster, self._visits.lookups).run()
 
     def handover(self) -> dict[str, Any]:
         return {**self._context.handover(), **self._reads.handover(self._roster.by_ref, clock())}
@@ -82,9 +80,6 @@ class ProjectPoller:
         self._take_asks({ask.id: None for ask in self._demand if ask.expires_at < now})
         self._context.tasks.create_task(self._visits.store_uneventful_reads())
 
-    def _on_news(self, news: News) -> None:
-        self._take_asks(news.asked)
-
     def _take_asks(self, asked: Mapping[str, Ask | None]) -> None:
         for ask_id, ask in asked.items():
             old = self._demand.question(ask_id)
@@ -103,7 +98,7 @@ class ProjectPoller:
             if question.read and targets and targets[-1].vm.selected:
                 targets[-1].prompted = True  # its look-up follows the read
             else:
-                self._visits.look_up(question.zone, question.handle, Tier.PROMPT, clock())
+                self._visits.lookups.schedule(question.zone, question.handle, Tier.PROMPT, clock())
         self._replan(question)
 
     def _replan(self, question: Question) -> None:

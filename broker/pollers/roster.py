@@ -21,6 +21,8 @@ class Roster:
         self.by_ref: dict[str, Target] = {}
         # Fingerprints of VMs that Compute's filter lets through although no source selects them.
         self.unselected: dict[str, str] = {}
+        # The known VMs that the last listing should have shown and didn't. Empty if it failed.
+        self.unlisted: set[str] = set()
         self._by_name: defaultdict[tuple[str, str], list[Target]] = defaultdict(list)
         self._gone_at: dict[str, float] = {}
         self._settings = context.settings

@@ -1,4 +1,4 @@
-"""The two calls made about one VM: reading its attributes, and looking it up."""
+"""Reads each VM's attributes in its turn, and stores a change once it is known whose it is."""
 
 import asyncio
 import math
@@ -6,13 +6,13 @@ from functools import partial
 
 from broker.config import Source
 from broker.fleet.observations import Observation
-from broker.model import Reading, instance_ref
+from broker.model import Reading
 from broker.pollers import readings, targets
 from broker.pollers.budget import Tier
 from broker.pollers.clock import clock, dated
 from broker.pollers.compute import ComputeError, NoSuchInstance, Oversized
 from broker.pollers.context import Context
-from broker.pollers.discovery import Discovery
+from broker.pollers.lookups import Lookups
 from broker.pollers.roster import Roster
 from broker.pollers.targets import Target, Unconfirmed
 
@@ -22,7 +22,7 @@ class Visits:
         self._context = context
         self._demand = context.demand
         self.roster = Roster(context, on_change=self.plan)
-        self.discovery = Discovery(context, self.roster, self.look_up)
+        self.lookups = Lookups(context, self.roster)
         # Reads that found nothing new. Nobody waits for their time to be stored.
         self._uneventful: list[Observation] = []
 
@@ -47,11 +47,6 @@ class Visits:
         if target.unconfirmed is None:
             lane.cancel(("confirm", vm.ref))
 
-    def look_up(self, zone: str, handle: str, tier: Tier, due: float) -> None:
-        self._context.lane(zone).advance(
-            (zone, handle), zone, tier, due, partial(self._get, zone, handle)
-        )
-
     async def store_uneventful_reads(self) -> None:
         reads, self._uneventful = self._uneventful, []
         await asyncio.gather(*map(self.roster.record, reads))
@@ -63,9 +58,11 @@ class Visits:
             reading = await self._fetch(target, source, began)
         except NoSuchInstance:
             target.failures += 1
-            self.look_up(vm.zone, vm.name, min(tier, Tier.KEYLESS), began)
+            self.lookups.schedule(vm.zone, vm.name, min(tier, Tier.KEYLESS), began)
         except ComputeError as error:
             target.failures += 1
+            # Somebody is waiting, and most faults are over at once.
+            target.prompted |= tier is Tier.PROMPT and target.failures == 1 and error.is_passing
             if vm.read_fault != error.fault.detail:
                 await self.roster.record(Observation(vm.ref, read_fault=error.fault.detail))
             self._demand.tell(
@@ -103,6 +100,8 @@ class Visits:
         lane = self._context.lane(vm.zone)
         if read.reading.digest != vm.read_digest:
             target.unconfirmed = read
+            if vm.attributes_off:  # the project's metadata can change that, unseen in a listing
+                self.lookups.schedule(vm.zone, vm.instance_id, max(tier, Tier.KEYLESS), now)
             # The next listing confirms it for nothing; a `get` is quicker, when there is room.
             room = tier is Tier.PROMPT or (
                 tier is not Tier.SETTLED and lane.budget.free_at(tier, now) <= now
@@ -112,7 +111,7 @@ class Visits:
             return
         target.unconfirmed = None
         if tier is Tier.PROMPT:
-            self.look_up(vm.zone, vm.name, tier, now)
+            self.lookups.schedule(vm.zone, vm.name, tier, now)
         seen = Observation(vm.ref, read_at=dated(read.began))
         if tier is Tier.PROMPT or vm.read_fault or vm.read_at < vm.status_since:
             await self.roster.record(seen)
@@ -122,46 +121,14 @@ class Visits:
 
     async def _confirm(self, target: Target, tier: Tier) -> None:
         read = target.unconfirmed
-        answered = read is not None and await self._get(target.vm.zone, read.name, tier)
+        answered = read is not None and await self.lookups.make(target.vm.zone, read.name, tier)
         if read and target.unconfirmed is read:
             if answered:  # and the name is another VM's now, or nobody's
                 target.unconfirmed = None
                 self.plan(target)
             else:
-                due = clock() + self._context.minute / 12
+                due = clock() + (0 if tier is Tier.PROMPT else self._context.minute / 12)
                 call = partial(self._confirm, target)
                 self._context.lane(target.vm.zone).schedule(
                     ("confirm", target.vm.ref), target.vm.zone, max(tier, Tier.KEYLESS), due, call
                 )
-
-    async def _get(self, zone: str, handle: str, tier: Tier) -> bool:
-        """Returns whether Compute answered."""
-        context, began = self._context, clock()
-        ref = instance_ref(context.project, zone, handle)
-        reply = context.compute.get(context.project, zone, handle)
-        try:
-            facts = await context.watch("get", zone, ref, reply)
-        except ComputeError as error:
-            self._demand.tell(self._demand.about(zone, handle), began, fault=error.fault)
-            self._look_again_if_awaited(zone, handle, Tier.KEYLESS, context.minute / 30)
-            return False
-
-        if facts:
-            await self.roster.saw([facts], began, direct=True)
-        elif ref in self.discovery.unlisted:
-            await self.roster.found_gone(ref, began)
-        if facts is None:
-            self._demand.tell(self._demand.about(zone, handle), began, found="", selected=False)
-            self._look_again_if_awaited(zone, handle, Tier.LACKING, context.minute / 6)
-        expected = (
-            [self.roster.by_ref[ref]]
-            if ref in self.roster.by_ref
-            else self.roster.named(zone, handle)
-        )
-        if any(facts is None or facts.instance_id != target.vm.instance_id for target in expected):
-            self.discovery.list_soon()  # one that we know seems gone, and only a listing can say so
-        return True
-
-    def _look_again_if_awaited(self, zone: str, handle: str, tier: Tier, pause: float) -> None:
-        if any(ask.question.waiting for ask in self._demand.about(zone, handle)):
-            self.look_up(zone, handle, tier, clock() + pause)

@@ -4,7 +4,7 @@ import pytest
 
 from broker.cli.failures import Exit
 from broker.emulator import SWITCHES
-from tests.support.broker import PROJECT, ZONE
+from tests.support.broker import LABELS, PROJECT, ZONE
 
 SOURCE = ["--project", PROJECT, "--label", "salt=minion"]
 
@@ -66,11 +66,11 @@ def test_every_fault_is_found_in_one_run(cli, monkeypatch, tmp_path):
 
 def test_the_report_only_reads_in_few_calls_and_names_nothing(doctor, report, boot, cloud):
     boot("a-blank")
-    boot("b-blank")
+    boot("b-blank", labels=LABELS | {"hush": ""})
     vm = boot("payroll", attributes={"hush/hush": "s3cret", "hush/empty": ""})
     seen = report()
     assert [name for name, each in seen.items() if each["seen"] != each["emulated"]] == ["pages"]
-    assert len(cloud.calls()) <= 14 and len(cloud.calls(name="payroll")) <= 8
+    assert len(cloud.calls()) <= 15 and len(cloud.calls(name="payroll")) <= 8
     assert {c.method for c in cloud.calls()} == {"aggregatedList", "get", "getGuestAttributes"}
 
     printed = doctor("--report").ok()
@@ -82,7 +82,7 @@ def test_the_report_only_reads_in_few_calls_and_names_nothing(doctor, report, bo
 
 
 def test_the_report_sees_each_switch_either_way(report, boot, cloud):
-    boot("a-blank")
+    boot("a-blank", labels=LABELS | {"on-call": ""})
     boot(attributes={"app/key": "value", "app/empty": ""})
     for switch in report().keys() & SWITCHES.keys() - {"pages"}:
         default, other = SWITCHES[switch]

@@ -22,6 +22,7 @@ BOOTING = Tracked(
     fingerprint="",
     source="p",
     selected=True,
+    attributes_off=False,
     has_key=False,
     ready=False,
     started_at=NOW - 30,

@@ -93,6 +93,41 @@ def test_a_knock_counts_only_for_a_listed_vm_with_no_key(start_broker, boot, clo
     assert {call.name for call in cloud.calls(zone=ZONE, since=since)} == {keyless.name}
 
 
+@pytest.mark.parametrize("method", ["getGuestAttributes", "get"])
+def test_a_prompt_outlives_one_failed_call(start_broker, boot, cloud, method):
+    vm = boot(attributes={STATUS: "ready"})
+    broker = start_broker(compute=ON_DEMAND)
+    eventually(lambda: (broker.instance(vm) or {}).get("read_at"))
+    cloud.publish(vm, KEY, new_key())
+    since = time.time()
+    cloud.fault(method=method, times=1)
+    refresh(broker, project=PROJECT, zone=ZONE, name=vm.name)
+    broker.await_key(vm, "approved")
+    failed, again = cloud.calls(method=method, since=since)[:2]
+    assert again.time - failed.time < 5  # the least that a routine retry is put off
+
+
+def test_a_vm_that_lost_its_labels_makes_way_for_its_successor(start_broker, boot, cloud):
+    old = boot(attributes={KEY: new_key()})
+    broker = start_broker(compute={"speed": 1, "settled_seconds": 3600})
+    broker.await_key(old, "approved")
+    cloud.relabel(old, {})
+    eventually(lambda: broker.instance(old)["flags"])
+    cloud.delete(old)
+    assert broker.await_key(boot(attributes={KEY: new_key()}), "approved")
+
+
+def test_attributes_enabled_for_a_whole_project_are_noticed(start_broker, boot, cloud):
+    cloud.configure(fingerprint_on_project_metadata="kept")
+    cloud.set_project_metadata(PROJECT, {"enable-guest-attributes": "FALSE"})
+    vm = boot(guest_attributes=None, age_seconds=9999)
+    broker = start_broker()
+    assert eventually(lambda: broker.instance(vm))["stage"] == "attributes_disabled"
+    cloud.set_project_metadata(PROJECT, {"enable-guest-attributes": "TRUE"})
+    cloud.publish(vm, KEY, new_key())
+    eventually(lambda: broker.instance(vm)["stage"] == "not_approved")
+
+
 def test_refreshing_without_end_stays_within_a_vms_reads(start_broker, boot, cloud):
     vm = boot(status="TERMINATED")
     broker = start_broker(compute=ON_DEMAND)
