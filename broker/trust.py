@@ -7,8 +7,8 @@ Each rule takes a `Case` and returns the VM's keys as they should now stand. Not
 or reads a clock.
 """
 
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -48,6 +48,8 @@ class Key:
     reasons: tuple[Reason, ...] = ()
     approved_at: datetime | None = None
     revoked_because: Revocation | None = None
+    # A master that saw a ban honours it until a record of the key says that it was lifted since.
+    unbanned_at: datetime | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +68,8 @@ class Case:
     precedents: Collection[Key]
     banned_digests: Collection[str]
     configured_sources: Collection[str]
+    # When a ban was lifted, by digest.
+    lifted_bans: Mapping[str | None, datetime] = field(default_factory=dict)
 
 
 def reasons_to_hold(case: Case, key: Key) -> tuple[Reason, ...]:
@@ -124,7 +128,7 @@ def publish(case: Case, published: PublishedKey, age_seconds: float) -> tuple[Ke
         minion_id=case.minion_id,
         source=case.source_name,
         pinned=published.digest is not None and not any(key.pinned for key in case.keys),
-        first_seen_at=_after(case.now, *(key.first_seen_at for key in case.keys)),
+        first_seen_at=after(case.now, *(key.first_seen_at for key in case.keys)),
         age_seconds=age_seconds,
         decided_at=case.now,
     )
@@ -140,9 +144,10 @@ def _is_kept(case: Case, key: Key) -> bool:
 def _reviewed(case: Case, key: Key) -> Key:
     if case.gone and key.approved_at and key.state is not KeyState.REVOKED:
         key = _revoked(case, key, Revocation.GONE, None)
+    banned = key.digest in case.banned_digests
+    key = replace(key, unbanned_at=None if banned else case.lifted_bans.get(key.digest))
     if key.state is KeyState.APPROVED:
         return replace(key, source=case.source_name)
-    banned = key.digest in case.banned_digests
     wrongly_revoked = key.revoked_because is Revocation.GONE and key.pinned and not banned
     if case.gone or not (key.state is KeyState.HELD or wrongly_revoked):
         # Nothing is left to decide, but its record still shows whether a ban stands.
@@ -220,12 +225,13 @@ def ban(case: Case, fingerprint: str, actor: str) -> tuple[Key, ...]:
     return review(case)
 
 
-def unban(case: Case, fingerprint: str) -> tuple[Key, ...]:
+def unban(case: Case, fingerprint: str, at: datetime) -> tuple[Key, ...]:
     """Lifts the ban alone: a revoked key stays revoked until an operator approves it."""
     digest = find(case, fingerprint).digest
     if digest not in case.banned_digests:
         raise Problem(409, "not_banned", "This key is not banned.")
-    return review(replace(case, banned_digests=set(case.banned_digests) - {digest}))
+    banned, lifted = set(case.banned_digests) - {digest}, {**case.lifted_bans, digest: at}
+    return review(replace(case, banned_digests=banned, lifted_bans=lifted))
 
 
 def find(case: Case, fingerprint: str) -> Key:
@@ -282,8 +288,9 @@ def _decided(case: Case, key: Key, actor: str | None, **changes: Any) -> Key:
 
 def _next_moment(case: Case) -> datetime:
     """Masters and `other_source` go by the order of decisions, so it must survive any clock."""
-    return _after(case.now, *(key.decided_at for key in (*case.keys, *case.precedents)))
+    decided = (key.decided_at for key in (*case.keys, *case.precedents))
+    return after(case.now, *decided, *case.lifted_bans.values())
 
 
-def _after(now: datetime, *earlier: datetime) -> datetime:
+def after(now: datetime, *earlier: datetime) -> datetime:
     return max([now, *(time + timedelta(microseconds=1) for time in earlier)])

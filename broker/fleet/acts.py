@@ -1,9 +1,11 @@
 """Carries out operators' acts on keys."""
 
 from collections.abc import Collection, Sequence
+from datetime import datetime
 from typing import Annotated
 
 from pydantic import Field
+from sqlalchemy import select
 from typing_extensions import TypedDict
 
 from broker import trust
@@ -46,20 +48,20 @@ def act(
     if key is None:
         raise trust.no_such_key()
     ban = tx.session.get(Ban, key.digest or "")
+    newly_banned = what is Act.BAN and (ban is None or ban.lifted_at is not None)
 
     def rule(case: trust.Case) -> tuple[trust.Key, ...]:
         keys = outcome(tx, who, what, case, fingerprint, waive)
         # Stored here, since `decide` goes on to judge other keys.
-        if what is Act.BAN and ban is None:
-            tx.session.add(
-                Ban(digest=key.digest, project=vm.project, banned_at=tx.now, banned_by=who.name)
-            )
-        elif what is Act.UNBAN:
-            tx.session.delete(ban)
+        if newly_banned:
+            made = {"project": vm.project, "banned_at": tx.now, "banned_by": who.name}
+            tx.session.merge(Ban(digest=key.digest, **made, lifted_at=None))
+        elif ban and what is Act.UNBAN:
+            ban.lifted_at = _lifting_time(tx, key.digest)
         return keys
 
     decisions.decide(tx, vm, rule)
-    if (what is Act.BAN and ban is None) or what is Act.UNBAN:
+    if newly_banned or what is Act.UNBAN:
         kind = EventType.KEY_BANNED if what is Act.BAN else EventType.KEY_UNBANNED
         tx.emit(kind, {**views.key(vm, key), "decided_by": who.name}, vm.ref, who.name)
         decisions.review_holders(tx, Key.digest == key.digest)
@@ -75,6 +77,7 @@ def outcome(
     waive: Collection[Reason] = tuple(Reason),
 ) -> tuple[trust.Key, ...]:
     """The VM's keys as an act would leave them. It stores nothing, and raises any refusal."""
+    key = trust.find(case, fingerprint)
     match what:
         case Act.APPROVE:
             keys = trust.approve(case, fingerprint, who.name, waive)
@@ -83,9 +86,14 @@ def outcome(
         case Act.BAN:
             keys = trust.ban(case, fingerprint, who.name)
         case Act.UNBAN:
-            keys = trust.unban(case, fingerprint)
-    reach.require(db, who, what, case, trust.find(case, fingerprint))
+            keys = trust.unban(case, fingerprint, _lifting_time(db, key.digest))
+    reach.require(db, who, what, case, key)
     return keys
+
+
+def _lifting_time(db: Snapshot, digest: str | None) -> datetime:
+    """Later than any record that has shown the ban to a master, whatever the clock says."""
+    return trust.after(db.now, *db.session.scalars(select(Key.decided_at).filter_by(digest=digest)))
 
 
 async def act_on_many(

@@ -50,6 +50,9 @@ def case(db: Snapshot, vm: Instance, new_digest: str | None = None) -> trust.Cas
         Key.ref != vm.ref,
     )
     db.session.flush()
+    bans = db.session.execute(
+        select(Ban.digest, Ban.lifted_at).where(Ban.digest.in_(digests))
+    ).all()
     return trust.Case(
         now=db.now,
         keys=keys,
@@ -59,8 +62,9 @@ def case(db: Snapshot, vm: Instance, new_digest: str | None = None) -> trust.Cas
         service_account=vm.service_account,
         gone=vm.gone_at is not None,
         precedents=[_as_value(row) for row in db.session.execute(precedents)],
-        banned_digests=set(db.session.scalars(select(Ban.digest).where(Ban.digest.in_(digests)))),
+        banned_digests={digest for digest, lifted_at in bans if not lifted_at},
         configured_sources={source.name for source in db.settings.sources},
+        lifted_bans={digest: lifted_at for digest, lifted_at in bans if lifted_at},
     )
 
 

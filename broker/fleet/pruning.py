@@ -24,7 +24,8 @@ _MATTERS = Instance.keys.any(
     or_(
         Key.approved_at.is_not(None),
         Key.decided_by.is_not(None),
-        exists().where(Ban.digest == Key.digest),  # a ban is lifted through a key that it hits
+        # A ban is lifted through a key that it hits.
+        exists().where(Ban.digest == Key.digest, Ban.lifted_at.is_(None)),
     )
 )
 

@@ -62,6 +62,10 @@ class Key(Identity):
     decided_at: Time
     decided_by: Annotated[str | None, Field(description="Null for the broker's own decision.")]
     revoked_because: Revocation | None
+    unbanned_at: Annotated[
+        Time | None,
+        Field(description="When a ban on this key was lifted, unless one stands again."),
+    ]
     revision: Annotated[int, Field(description="Of this key's last event.")]
 
 
@@ -118,6 +122,7 @@ def key(vm: tables.Instance, row: tables.Key) -> Key:
         "decided_at": iso(row.decided_at),
         "decided_by": row.decided_by,
         "revoked_because": row.revoked_because,
+        "unbanned_at": iso(row.unbanned_at) if row.unbanned_at else None,
         "revision": row.revision,
     }
 

@@ -25,7 +25,7 @@ import sqlite3
 import ssl
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from datetime import datetime
 from pathlib import Path
@@ -64,7 +64,7 @@ class Decision(NamedTuple):
     place: str  # the name that a re-created VM inherits
     key: str
     # "approved". After that, "gone" or an operator's "revoked".
-    # Of a key that was only held, an operator's "rejected", "banned" or "unbanned".
+    # Of a key that was only held, an operator's "rejected" or "banned". Of any, "unbanned".
     verdict: str
     at: float
     by_operator: bool
@@ -82,7 +82,7 @@ class Decision(NamedTuple):
             place="{project}/{zone}/{name}".format_map(record),
             key=record["public_key"].strip(),
             verdict=verdict,
-            at=datetime.fromisoformat(record["decided_at"].replace("Z", "+00:00")).timestamp(),
+            at=timestamp(record["decided_at"]),
             by_operator=verdict != "gone" and record["decided_by"] is not None,
         )
 
@@ -92,6 +92,21 @@ class Decision(NamedTuple):
             and self.at >= approval.at
             and (self.verdict == "gone" or (self.verdict == "revoked" and self.key == approval.key))
         )
+
+
+def timestamp(text: str) -> float:
+    return datetime.fromisoformat(text.replace("Z", "+00:00")).timestamp()
+
+
+def decisions_in(record: Json) -> Iterator[Decision]:
+    # Every record of a key tells of its unban, since a master may have missed that event.
+    if lifted := record.get("unbanned_at"):
+        yield Decision.of(record)._replace(
+            verdict="unbanned", at=timestamp(lifted), by_operator=True
+        )
+    # That the broker holds a key is nobody's decision yet.
+    if record["state"] != "held" or record["decided_by"]:
+        yield Decision.of(record)
 
 
 def same_key(one: str, other: str) -> bool:
@@ -357,8 +372,7 @@ def apply(
 
     `approved` is every id that the broker approves at present, if the caller knows that.
     """
-    # That the broker holds a key is nobody's decision yet.
-    decisions = [Decision.of(r) for r in records if r["state"] != "held" or r["decided_by"]]
+    decisions = [decision for record in records for decision in decisions_in(record)]
     touched = set(filter(SAFE_NAME.fullmatch, minion_ids))
     path = Path(opts["pki_dir"], "bootstrap_broker.db")  # not in cachedir, which people wipe
     try:

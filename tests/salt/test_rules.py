@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from broker.salt.bootstrap_broker import Decision, in_force, objection
+from broker.salt.bootstrap_broker import Decision, decisions_in, in_force, objection
 from tests.salt.records import pem
 from tests.salt.records import record as r
 
 
 def replay(records, past=()):
     past = list(past)
-    for new in map(Decision.of, records):
+    for new in (decision for record in records for decision in decisions_in(record)):
         if new.verdict != "approved" or not objection(new, past):
             past.append(new)
     return past
@@ -27,6 +27,7 @@ ROTATED = [A, r("replaced", "A", 2), r("approved", "B", 2, by="ops")]
 BANNED = [A, r("banned", "A", 2)]
 GONE = [A, r("gone", "A", 2)]
 COPY = {"vm": "9", "name": "copycat"}
+LIFTED = {"unbanned_at": "2027-01-01T00:00:03Z"}
 
 STORIES = {
     "an approval counts": ([A], "A"),
@@ -46,6 +47,26 @@ STORIES = {
     ),
     "a ban on a held key can be lifted": (
         [r("banned while held", "A", 0), r("unbanned while held", "A", 0.5), A],
+        "A",
+    ),
+    "an approval tells of an unban that was missed": (
+        [r("banned while held", "A", 2, **COPY), r("approved", "A", 5, **LIFTED)],
+        "A",
+    ),
+    "an unban that was missed undoes no revocation": (
+        [*BANNED, r("approved", "A", 5, vm="2", **LIFTED)],
+        None,
+    ),
+    "restored: an old unban lifts no later ban": (
+        [r("banned while held", "A", 4, **COPY), r("approved", "A", 5, **LIFTED)],
+        None,
+    ),
+    "emptied: an unban is remembered": (
+        [
+            r("banned while held", "A", 1, **COPY),
+            r("turned down", "A", 2, **COPY, **LIFTED),
+            r("approved", "A", 5),
+        ],
         "A",
     ),
     "lifting a ban undoes no revocation": (

@@ -118,6 +118,7 @@ class Key(Base):
     reasons: Mapped[list[str]]
     approved_at: Mapped[datetime | None]
     revoked_because: Mapped[Revocation | None]
+    unbanned_at: Mapped[datetime | None]
 
     # Of its last event, and whether a master has reported applying that.
     revision: Mapped[int] = mapped_column(index=True)
@@ -125,9 +126,12 @@ class Key(Base):
 
 
 class Ban(Base):
+    """A lifted ban is kept, for masters that still remember it."""
+
     __tablename__ = "bans"
 
     digest: Mapped[str] = mapped_column(primary_key=True)
     project: Mapped[str]
     banned_at: Mapped[datetime]
     banned_by: Mapped[str]
+    lifted_at: Mapped[datetime | None]

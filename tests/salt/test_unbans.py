@@ -1,0 +1,53 @@
+"""A master remembers a ban on a held key, so the broker's records must tell it of the unban."""
+
+from datetime import UTC, datetime, timedelta
+
+from broker.fleet import acts, instances, tokens
+from broker.model import Act
+from broker.salt.bootstrap_broker import KEY_EVENTS, Decision, apply, decisions_in
+from tests.support.broker import KEY, SOURCE, new_key, on_both_databases
+
+pytestmark = on_both_databases
+
+
+def test_a_master_that_missed_the_unban_takes_the_key(start_broker, boot, folders):
+    broker = start_broker(sources=[{**SOURCE, "service_accounts": []}])
+    vm = boot(attributes={KEY: new_key()})
+    fingerprint = broker.await_key(vm, "held")["fingerprint"]
+    broker.act(vm, "ban", fingerprint)
+    apply(folders.opts, broker.keys())
+    broker.act(vm, "unban", fingerprint)
+    broker.restart(sources=[SOURCE])
+    key = broker.await_key(vm, "approved")
+    assert apply(folders.opts, broker.keys())[key["minion_id"]] == (True, None)
+
+
+def test_an_unban_through_a_rejected_copy_lets_a_later_vm_in(broker, boot, folders):
+    old = boot("old", attributes={KEY: (text := new_key())}, age_seconds=9999)
+    fingerprint = broker.await_key(old, "held")["fingerprint"]
+    for act in ("ban", "reject", "unban"):
+        assert broker.act(old, act, fingerprint).status_code == 200
+    key = broker.await_key(boot("new", attributes={KEY: text}), "approved")
+    assert key["unbanned_at"] == broker.keys(old)[0]["unbanned_at"] is not None
+    for event in broker.events(types=list(KEY_EVENTS)):
+        standings = apply(folders.opts, [event["data"]])
+    assert standings[key["minion_id"]] == (True, None)
+
+
+def test_bans_and_unbans_keep_their_order_when_the_clock_steps_back(broker, boot):
+    text = new_key()
+    one, other = (boot(name, attributes={KEY: text}, age_seconds=9999) for name in "ab")
+    [fingerprint] = {broker.await_key(vm, "held")["fingerprint"] for vm in (one, other)}
+    broker.act(other, "reject", fingerprint)
+
+    def act(vm, what, hours):
+        address = instances.Address(vm.project, vm.zone, vm.instance_id)
+        with broker.open_database() as database, database.write() as tx:
+            tx.now = datetime.now(UTC) + timedelta(hours=hours)
+            return acts.act(tx, tokens.OWNER, address, what, fingerprint)
+
+    ban = Decision.of(act(one, Act.BAN, hours=3))
+    unban = next(decisions_in(act(other, Act.UNBAN, hours=2)))
+    again = act(one, Act.BAN, hours=1)
+    assert ban.at < unban.at < Decision.of(again).at
+    assert (again["reasons"], again["unbanned_at"]) == (["banned", "too_late"], None)
