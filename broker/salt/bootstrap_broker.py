@@ -25,6 +25,7 @@ import sqlite3
 import ssl
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from datetime import datetime
@@ -568,9 +569,12 @@ def background(step: Callable[[], object]) -> None:
 
 
 class Lane:
-    """Minion ids waiting for one kind of work. Adding never blocks; past `size` it drops."""
+    """Minion ids waiting for one kind of work. Adding never blocks; past `size` it drops.
 
-    def __init__(self, work: Callable[[set[str]], None], pause: float, size: int = 0) -> None:
+    If `work` fails, the ids that it left in its batch wait again.
+    """
+
+    def __init__(self, work: Callable[[deque[str]], None], pause: float, size: int = 0) -> None:
         self.work, self.pause = work, pause
         self.waiting: queue.Queue[str] = queue.Queue(size)
 
@@ -579,9 +583,15 @@ class Lane:
             self.waiting.put_nowait(minion_id)
 
     def step(self) -> None:
-        batch = {self.waiting.get()}
-        batch.update(self.waiting.get() for _ in range(self.waiting.qsize()))
-        self.work(batch)
+        taken = [self.waiting.get()]
+        taken += [self.waiting.get() for _ in range(self.waiting.qsize())]
+        batch = deque(dict.fromkeys(taken))
+        try:
+            self.work(batch)
+        except Exception:
+            for minion_id in batch:
+                self.add(minion_id)
+            raise
         time.sleep(self.pause)
 
 
@@ -599,7 +609,7 @@ class Engine:
         self.awaited: dict[str, float] = {}  # when each last prompted
         self.arrivals = Lane(self.prompt, pause=0)
         self.strangers = Lane(self.prompt, pause=1, size=10)
-        self.repairs = Lane(lambda ids: self.take([], ids), pause=0.05)
+        self.repairs = Lane(lambda ids: self.take([], ids), pause=0.05, size=100_000)
 
     def run(self) -> NoReturn:
         for lane in (self.arrivals, self.strangers, self.repairs):
@@ -693,9 +703,14 @@ class Engine:
                 self.awaited[minion_id] = time.monotonic()
                 self.arrivals.add(minion_id)
 
-    def prompt(self, minion_ids: set[str]) -> None:
-        for minion_id in minion_ids:
-            self.broker.call("POST", "refresh", {"minion_id": minion_id})
+    def prompt(self, minion_ids: deque[str]) -> None:
+        while minion_ids:
+            minion_id = minion_ids.popleft()
+            try:
+                self.broker.call("POST", "refresh", {"minion_id": minion_id})
+            except Outage:
+                minion_ids.append(minion_id)  # last, so that it can hold up no other
+                raise
 
     def report(self) -> None:
         self.news.wait(HOLD_SECONDS)

@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from broker.salt.bootstrap_broker import Broker, Engine, Options, Problem
+from tests.salt.records import record
 from tests.support.broker import free_port
 
 GOOD = {"url": "https://broker.internal:8080", "token_file": "token", "name": "master"}
@@ -161,6 +162,34 @@ def test_a_flood_of_invented_ids_is_cut_short_and_never_in_a_real_vms_way(folder
     engine.arrivals.step()
     assert [json.loads(body) for _, _, body in server.requests] == [{"minion_id": "web"}]
     assert engine.strangers.waiting.qsize() == 10
+
+
+@pytest.mark.parametrize(("status", "asked"), [(503, "abca"), (422, "abc")])
+def test_a_failed_refresh_loses_no_other_knock(folders, server, options, status, asked):
+    engine = Engine(folders.opts, options)
+    for minion_id in "abc":
+        engine.awaited[minion_id] = 0
+        engine.hear("salt/auth", {"id": minion_id, "act": "pend"})
+    server.answer = (status, "{}")
+    with pytest.raises(Problem):
+        engine.arrivals.step()
+    server.answer = (202, "{}")
+    engine.arrivals.step()
+    assert [json.loads(body)["minion_id"] for _, _, body in server.requests] == list(asked)
+
+
+def test_a_repair_that_fails_is_tried_again(folders, options):
+    engine = Engine(folders.opts, options)
+    engine.take([record("approved", "A", 1)], revision=1)
+    (folders.pki / "minions/web").unlink()
+    engine.hear("salt/key", {"id": "web", "act": "delete"})
+    away = folders.pki.rename(folders.pki.with_name("away"))
+    with pytest.raises(FileNotFoundError):
+        engine.repairs.step()
+    away.rename(folders.pki)
+    assert not engine.repairs.waiting.empty()
+    engine.repairs.step()
+    assert list(folders.files()) == ["minions/web"]
 
 
 @pytest.mark.parametrize(
