@@ -9,6 +9,8 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
+from tests.support.salt import RETRIES
+
 HOUR = 3600
 MASTER = "salt.internal"
 
@@ -67,9 +69,7 @@ def test_a_first_boot_makes_a_pair_and_publishes_the_public_half(cloud, new_gues
         "id": default_id(guest),
         "master": MASTER,
         "master_finger": FINGER,
-        "rejected_retry": True,
-        "acceptance_wait_time": 1,
-        "acceptance_wait_time_max": 5,
+        **RETRIES,
     }
     assert guest.log("systemctl")[-1] == "start"
 

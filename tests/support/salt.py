@@ -23,6 +23,9 @@ ENGINE = Path(bootstrap_broker.__file__)
 # Without these, Salt asks DNS and the cloud's metadata server about the host.
 QUIET = {"enable_fqdns_grains": False, "metadata_server_grains": False, "enable_gpu_grains": False}
 
+# As the guest script sets them.
+RETRIES = {"rejected_retry": True, "acceptance_wait_time": 0.5, "acceptance_wait_time_max": 5}
+
 RECORDER = """
 import json, time, salt.utils.event
 
@@ -253,8 +256,7 @@ class Minion(Daemons):
             "user": self.root.owner(),
             "id": minion_id,
             "master": "127.0.0.1",
-            "acceptance_wait_time": 1,
-            "rejected_retry": True,
+            **RETRIES,
         }
         write_config(self.config / "minion", settings | minion_settings(master))
         private_key, public_key = key_pair()

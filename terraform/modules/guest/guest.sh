@@ -156,7 +156,8 @@ minion_config() {
   fi
   [ -z "$finger" ] || echo "master_finger: '$finger'"
   echo 'rejected_retry: True'
-  echo 'acceptance_wait_time: 1'
+  # Salt doubles the wait while it is below the maximum: 0.5, 1, 2, 4, then 8 s for good.
+  echo 'acceptance_wait_time: 0.5'
   echo 'acceptance_wait_time_max: 5'
 }
 
