@@ -1,6 +1,6 @@
 """The words that every part shares, as plain types."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
@@ -178,3 +178,9 @@ class Principal:
 
     def sees(self, project: str) -> bool:
         return self.projects is None or project in self.projects
+
+    def covers(self, projects: Iterable[str] | None) -> bool:
+        """None stands for all projects."""
+        return self.projects is None or (
+            projects is not None and self.projects.issuperset(projects)
+        )

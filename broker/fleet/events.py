@@ -69,17 +69,7 @@ async def feed(fleet: Fleet, who: Principal, request: FeedRequest) -> Batch:
 
 
 def read(db: Snapshot, who: Principal, wanted: EventFilter, after: int | None, limit: int) -> Batch:
-    oldest, newest = db.session.execute(select(Head.pruned_revision, Head.revision)).one()
-    after = oldest if after is None else after
-    if not oldest <= after <= newest:
-        raise Problem(
-            410,
-            "history_gone",
-            f"The history runs from after {oldest} to {newest}, so it can't go on from {after}. "
-            "List again, and follow from the list's revision.",
-            oldest=oldest,
-            revision=newest,
-        )
+    after, newest = require_history(db, after, "List again, and follow from the list's revision.")
     query = select(Event.revision, Event.id, Event.body).where(
         Event.revision > after, queries.seen_by(who, Event.project)
     )
@@ -91,3 +81,19 @@ def read(db: Snapshot, who: Principal, wanted: EventFilter, after: int | None, l
         Stored(*row) for row in db.session.execute(query.order_by(Event.revision).limit(limit))
     ]
     return Batch(found[-1].revision if len(found) == limit else newest, found)
+
+
+def require_history(db: Snapshot, after: int | None, cure: str) -> tuple[int, int]:
+    """Returns `after`, or for None the start of the history, and the newest revision."""
+    oldest, newest = db.session.execute(select(Head.pruned_revision, Head.revision)).one()
+    after = oldest if after is None else after
+    if not oldest <= after <= newest:
+        raise Problem(
+            410,
+            "history_gone",
+            f"The history runs from after {oldest} to {newest}, so it can't go on from {after}. "
+            + cure,
+            oldest=oldest,
+            revision=newest,
+        )
+    return after, newest

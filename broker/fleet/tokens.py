@@ -47,7 +47,7 @@ def digest(secret: str) -> str:
 
 def create(tx: Transaction, who: Principal, new: NewToken) -> str:
     projects = who.projects if new.projects is None else new.projects
-    if not all(map(who.sees, projects or ())):
+    if not who.covers(projects):
         raise Problem(403, "forbidden", "A token can't be given projects that its maker lacks.")
     if _live(tx, new.name):
         detail = f"A token is already called {new.name}. Revoke it, or choose another name."
@@ -70,7 +70,7 @@ def create(tx: Transaction, who: Principal, new: NewToken) -> str:
 
 def revoke(tx: Transaction, who: Principal, name: str) -> None:
     token = _live(tx, name)
-    if token is None or not _is_within(token, who):
+    if token is None or not who.covers(token.projects):
         raise Problem(404, "unknown_token", f"No token in force is called {name}.")
     token.revoked_at = tx.now
     tx.announce("tokens")
@@ -87,7 +87,7 @@ def describe(db: Snapshot, who: Principal) -> list[TokenView]:
             "revoked_at": iso(token.revoked_at) if token.revoked_at else None,
         }
         for token in db.session.scalars(select(Token).order_by(Token.name, Token.created_at))
-        if _is_within(token, who)
+        if who.covers(token.projects)
     ]
 
 
@@ -102,9 +102,3 @@ def holder(db: Snapshot, token_digest: str) -> Principal | None:
 
 def _live(db: Snapshot, name: str) -> Token | None:
     return db.session.scalar(select(Token).where(Token.name == name, Token.revoked_at.is_(None)))
-
-
-def _is_within(token: Token, who: Principal) -> bool:
-    if token.projects is None:
-        return who.projects is None
-    return all(map(who.sees, token.projects))

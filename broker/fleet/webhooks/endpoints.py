@@ -13,14 +13,14 @@ from sqlalchemy import func, select
 from typing_extensions import TypedDict
 
 from broker.errors import Problem
-from broker.fleet import queries, sources
+from broker.fleet import events, queries, sources
 from broker.fleet.hub import Fleet
 from broker.fleet.views import Time
 from broker.fleet.webhooks import attempts, destinations
 from broker.fleet.webhooks.attempts import AttemptListing, AttemptView
 from broker.fleet.webhooks.sender import Message, Outcome, Sender
 from broker.model import EventType, Principal
-from broker.store.tables import Endpoint, EndpointState, Event, Head
+from broker.store.tables import Endpoint, EndpointState, Event
 from broker.store.transaction import Snapshot, Transaction, iso
 
 TOPIC = "webhooks"
@@ -84,7 +84,7 @@ def describe(
     db: Snapshot, who: Principal, wanted: EndpointFilter | None = None
 ) -> list[EndpointView]:
     rows = db.session.scalars(select(Endpoint).order_by(Endpoint.created_at, Endpoint.id))
-    found = [row for row in rows if _is_within(row, who)]
+    found = [row for row in rows if who.covers(row.projects)]
     if wanted and wanted.type:
         found = [row for row in found if not row.types or wanted.type in row.types]
     if wanted and wanted.source:
@@ -157,17 +157,11 @@ def oldest_cursor(db: Snapshot) -> int | None:
 
 
 def require_history(db: Snapshot, after: int) -> None:
-    oldest = db.session.scalars(select(Head.pruned_revision)).one()
-    if not oldest <= after <= db.revision:
-        raise Problem(
-            410,
-            "history_gone",
-            f"The history runs from after {oldest} to {db.revision}, so the endpoint can't go on "
-            f"from {after}. Replay it from a revision in that range, then resume it; "
-            "/v1/keys and /v1/instances show where any missed events led.",
-            oldest=oldest,
-            revision=db.revision,
-        )
+    cure = (
+        "Replay the endpoint from a revision in that range, then resume it; "
+        "/v1/keys and /v1/instances show where any missed events led."
+    )
+    events.require_history(db, after, cure)
 
 
 def forget_failures(endpoint: Endpoint) -> None:
@@ -221,16 +215,10 @@ def _change(tx: Transaction, who: Principal, endpoint_id: str) -> Endpoint:
 
 def _find(db: Snapshot, who: Principal, endpoint_id: str) -> Endpoint:
     endpoint = db.session.get(Endpoint, endpoint_id)
-    if endpoint is None or not _is_within(endpoint, who):
+    if endpoint is None or not who.covers(endpoint.projects):
         detail = f"No endpoint has the id {endpoint_id}. `broker webhooks list` shows them."
         raise Problem(404, "unknown_webhook", detail)
     return endpoint
-
-
-def _is_within(endpoint: Endpoint, who: Principal) -> bool:
-    if endpoint.projects is None:
-        return who.projects is None
-    return all(map(who.sees, endpoint.projects))
 
 
 def _view(db: Snapshot, endpoint: Endpoint) -> EndpointView:
