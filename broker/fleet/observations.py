@@ -12,7 +12,7 @@ from sqlalchemy.orm import selectinload
 from broker import pem, trust
 from broker.fleet import decisions, outages, views, why
 from broker.fleet.tracking import Tracked
-from broker.model import STATUS_ATTRIBUTE, EventType, Facts, Flag, KeyState, Reading
+from broker.model import STATUS_ATTRIBUTE, EventType, Facts, Flag, KeyState, Reading, Stage
 from broker.store.tables import Attribute, Instance, Label
 from broker.store.transaction import Transaction
 
@@ -47,7 +47,9 @@ def _record(tx: Transaction, known: dict[str, Instance], seen: Observation) -> T
     if vm is None:
         if not (seen.facts and tx.settings.source_for(seen.facts.project, seen.facts.labels)):
             return None
-        vm = known[seen.ref] = Instance(ref=seen.ref, source="", read_flags=[], keys={})
+        vm = known[seen.ref] = Instance(
+            ref=seen.ref, source="", stage=Stage.NOT_SELECTED, read_flags=[], keys={}
+        )
         before = None
     elif vm.gone_at is None:
         before = views.description(vm)
@@ -63,7 +65,6 @@ def _record(tx: Transaction, known: dict[str, Instance], seen: Observation) -> T
             _apply_facts(tx, vm, seen.facts)
         _place(tx, vm)
         _note_read(tx, vm, seen)
-        why.restage(tx, vm)
         tx.session.add(vm)
 
     if seen.gone:
@@ -74,7 +75,6 @@ def _record(tx: Transaction, known: dict[str, Instance], seen: Observation) -> T
     if seen.reading and vm.selected:
         _store_attributes(tx, vm, seen.reading)
     _judge(tx, vm, seen.reading if vm.selected else None)
-    why.restage(tx, vm)
     return None if seen.gone else Tracked.of(vm, _has_pinned_key(vm))
 
 
@@ -176,3 +176,5 @@ def _judge(tx: Transaction, vm: Instance, reading: Reading | None) -> None:
         for key in vm.keys.values()
     ):
         decisions.decide(tx, vm, trust.review)
+    else:
+        why.restage(tx, vm)  # `decide` does this itself
