@@ -163,10 +163,6 @@ def _find(client: Client, vm: str | None, reason: str | None, **filters: object)
     return [key for key in found if reason is None or reason in key["reasons"]]
 
 
-def _is_banned(key: Record) -> bool:
-    return Reason.BANNED in key["reasons"]
-
-
 def _is_open_to(act: Act, key: Record) -> bool:
     match act:
         case Act.APPROVE:
@@ -177,8 +173,8 @@ def _is_open_to(act: Act, key: Record) -> bool:
             return key["state"] in (KeyState.APPROVED, KeyState.HELD)
         case Act.BAN:
             return True
-        case Act.UNBAN:  # a key that was rejected before its ban doesn't show the ban
-            return bool(key["state"] != KeyState.APPROVED)
+        case Act.UNBAN:
+            return Reason.BANNED in key["reasons"]
 
 
 def _current(found: list[Record]) -> list[Record]:
@@ -202,7 +198,8 @@ def _act_on_many(
     client: Client, act: Act, found: list[Record], waive: Sequence[str], *, yes: bool, as_json: bool
 ) -> None:
     if act is Act.UNBAN:  # a ban is on the key, whichever VMs publish it
-        chosen = list({key["fingerprint"]: key for key in found if _is_banned(key)}.values())
+        banned = (key for key in found if _is_open_to(act, key))
+        chosen = list({key["fingerprint"]: key for key in banned}.values())
     else:
         chosen = [key for key in found if key["state"] == KeyState.HELD]
     if act is Act.APPROVE:
