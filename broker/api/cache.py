@@ -6,6 +6,7 @@ It only replays what the route would answer, to a token that is already known to
 import asyncio
 from collections import OrderedDict
 from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 import orjson
@@ -32,6 +33,7 @@ _PREFIX = "/v1/instances/"
 class _Entry(NamedTuple):
     project: str
     named: str
+    # Empty from when a commit touches the VM until it is loaded again.
     body: bytes
 
 
@@ -42,6 +44,8 @@ class InstanceCache:
         self._fleet = fleet
         self._misses = 0
         self._reading_ahead: asyncio.Task[None] | None = None
+        self._reloading: asyncio.Task[None] | None = None
+        self._stale: set[str] = set()
         self._by_ref: OrderedDict[str, _Entry] = OrderedDict()
         self._ref_by_name: dict[str, str] = {}
         self._bytes = 0
@@ -64,8 +68,8 @@ class InstanceCache:
         return body
 
     def close(self) -> None:
-        if self._reading_ahead:
-            self._reading_ahead.cancel()
+        for task in filter(None, (self._reading_ahead, self._reloading)):
+            task.cancel()
 
     async def _read_ahead(self) -> None:
         wanted = instances.InstanceListing(limit=READ_AHEAD_PAGE)
@@ -82,6 +86,23 @@ class InstanceCache:
                     return
                 wanted = wanted.model_copy(update={"cursor": page["next"]})
 
+    async def _reload(self) -> None:
+        """Polling touches every VM in turn, which would else keep emptying the cache."""
+        with suppress(Unavailable):
+            while self._stale:
+                refs = list(islice(self._stale, READ_AHEAD_PAGE))
+                self._stale.difference_update(refs)
+                found = await self._fleet.read(instances.by_ref, refs)
+                for ref in refs:
+                    entry, vm = self._by_ref.get(ref), found.get(ref)
+                    if entry is None or entry.body or ref in self._stale:
+                        continue  # overtaken while it was being read
+                    if vm:
+                        by_name = self._ref_by_name.get(_named(ref, vm["name"])) == ref
+                        self._put(vm, orjson.dumps(vm), by_name=by_name)
+                    else:
+                        self._drop(ref)
+
     def _put(self, vm: views.Instance, body: bytes, *, by_name: bool) -> None:
         ref = instance_ref(vm["project"], vm["zone"], vm["instance_id"])
         body = bytes(memoryview(body))  # orjson's buffer is several times the size of its content
@@ -97,10 +118,17 @@ class InstanceCache:
     def on_news(self, news: News) -> None:
         if news.everything:
             self._misses = 0
-        for ref in list(self._by_ref) if news.everything else news.touched:
-            self._drop(ref)
+            for ref in list(self._by_ref):
+                self._drop(ref)
         for vm in news.changed:
             self._ref_by_name.pop(_named(vm.ref, vm.name), None)
+        for ref in news.touched:
+            if entry := self._by_ref.get(ref):
+                self._bytes -= len(entry.body)
+                self._by_ref[ref] = entry._replace(body=b"")
+                self._stale.add(ref)
+        if self._stale and (self._reloading is None or self._reloading.done()):
+            self._reloading = asyncio.create_task(self._reload())
 
     def _drop(self, ref: str) -> None:
         if entry := self._by_ref.pop(ref, None):
@@ -125,7 +153,7 @@ class Shortcut:
     def _remembered(self, scope: Scope) -> bytes | None:
         path: str = scope["path"]
         entry = self._cache.get(path.removeprefix(_PREFIX)) if path.startswith(_PREFIX) else None
-        if entry is None:
+        if entry is None or not entry.body:
             return None
         header = next((v for k, v in scope["headers"] if k == b"authorization"), b"").decode(
             "latin-1"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic import Field
-from sqlalchemy import Select, select
+from sqlalchemy import ColumnElement, Select, select
 from typing_extensions import TypedDict
 
 from broker.errors import Problem
@@ -17,6 +17,11 @@ from broker.store.transaction import Snapshot
 Query = TypeVar("Query", bound=Select[*tuple[Any, ...]])
 
 ORDER = (Instance.project, Instance.zone, Instance.name, Instance.instance_id)
+# At most so many matches are fetched by their refs, and sorted afterwards.
+FEW = 500
+
+_SHOWN = {"ref", "source_flag", "read_flags", *views.Instance.__annotations__}
+_SELECT_SHOWN = select(*(column for column in Instance.__table__.c if column.key in _SHOWN))
 
 
 class Address(NamedTuple):
@@ -45,12 +50,23 @@ class InstanceFilter(queries.Request):
         for field in ("project", "zone", "name", "group", "template", "source", "minion_id"):
             if (wanted := getattr(self, field)) is not None:
                 query = query.where(getattr(Instance, field) == wanted)
-        for key, _, value in (label.partition("=") for label in self.label):
-            match = (
-                Label.key == key if value == "*" else (Label.key == key) & (Label.value == value)
-            )
-            query = query.where(Instance.label_index.any(match))
+        query = query.where(*map(Instance.label_index.any, self._label_matches()))
         return query.where(Instance.stage.in_(self.stage)) if self.stage else query
+
+    def candidates(self, db: Snapshot) -> Sequence[str] | None:
+        """The VMs with a rare label or stage. SQLite can't tell that it is rare, and reads all."""
+        probes = [select(Label.ref).where(match) for match in self._label_matches()]
+        if self.stage:
+            existing = select(Instance.ref).where(Instance.gone_at.is_(None))
+            probes.append(existing.where(Instance.stage.in_(self.stage)))
+        found = (db.session.scalars(probe.limit(FEW + 1)).all() for probe in probes)
+        return next((refs for refs in found if len(refs) <= FEW), None)
+
+    def _label_matches(self) -> list[ColumnElement[bool]]:
+        return [
+            Label.key == key if value == "*" else (Label.key == key) & (Label.value == value)
+            for key, _, value in (label.partition("=") for label in self.label)
+        ]
 
 
 class InstanceListing(queries.Paging, InstanceFilter):
@@ -96,17 +112,27 @@ def attribute(db: Snapshot, who: Principal, address: Address, path: str) -> str:
     return row.value
 
 
+def by_ref(db: Snapshot, refs: Sequence[str]) -> dict[str, views.Instance]:
+    """Those that exist."""
+    query = _SELECT_SHOWN.where(Instance.ref.in_(refs), Instance.gone_at.is_(None))
+    return _shown(db, queries.records(db, query))
+
+
 def listing(db: Snapshot, who: Principal, wanted: InstanceListing) -> InstanceList:
-    # Plain rows read like the mapped class, at a fraction of the cost.
-    query = wanted.page(wanted.narrow(select(Instance.__table__), who), *ORDER)
-    found: Sequence[Any]
-    found, more = wanted.cut(db.session.execute(query).all())
-    published = attributes(db, [vm.ref for vm in found])
+    query = wanted.narrow(_SELECT_SHOWN, who)
+    if (refs := wanted.candidates(db)) is not None:
+        query = query.where(Instance.ref.in_(refs))
+    found, more = wanted.cut(queries.records(db, wanted.page(query, *ORDER)))
     return {
         "revision": db.revision,
-        "instances": [views.instance(vm, published[vm.ref]) for vm in found],
+        "instances": list(_shown(db, found).values()),
         "next": queries.cursor_at(*(getattr(found[-1], c.key) for c in ORDER)) if more else None,
     }
+
+
+def _shown(db: Snapshot, vms: Sequence[Any]) -> dict[str, views.Instance]:
+    published = attributes(db, [vm.ref for vm in vms])
+    return {vm.ref: views.instance(vm, published[vm.ref]) for vm in vms}
 
 
 def attributes(
@@ -120,8 +146,7 @@ def attributes(
         query = query.where(Attribute.path == path)
     found = defaultdict(list)
     for chunk in queries.chunks(refs):
-        for ref, at, value in db.session.connection().execute(
-            query.where(Attribute.ref.in_(chunk))
-        ):
+        rows = db.session.connection().execute(query.where(Attribute.ref.in_(chunk)))
+        for ref, at, value in rows.all():
             found[ref].append((at, value))
     return {ref: views.nest(found[ref]) for ref in refs}

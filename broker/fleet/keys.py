@@ -1,10 +1,9 @@
 """Lists keys."""
 
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Literal
 
 from sqlalchemy import or_, select
-from sqlalchemy.orm import Bundle
 from typing_extensions import TypedDict
 
 from broker.fleet import instances, queries, sources, views
@@ -13,6 +12,8 @@ from broker.store.tables import Instance, Key
 from broker.store.transaction import Snapshot
 
 REVOKED_LISTED_FOR = timedelta(days=90)
+
+_SHOWN = [column for column in Key.__table__.c if column.key in views.Key.__annotations__]
 
 
 class KeyListing(queries.Paging):
@@ -35,9 +36,8 @@ class KeyList(TypedDict):
 
 
 def listing(db: Snapshot, who: Principal, wanted: KeyListing) -> KeyList:
-    identity = Bundle[Any]("vm", *instances.ORDER, Instance.minion_id)
     query = (
-        select(identity, Bundle[Any]("key", *Key.__table__.c))
+        select(*instances.ORDER, *_SHOWN)
         .join_from(Instance, Key)
         .where(queries.seen_by(who, Instance.project))
         # A deleted VM's holds need nobody's attention; its revocation does, until masters have it.
@@ -55,11 +55,10 @@ def listing(db: Snapshot, who: Principal, wanted: KeyListing) -> KeyList:
     for column in (*instances.ORDER[:3], Instance.group, Key.minion_id, Key.fingerprint):
         if (value := getattr(wanted, column.key)) is not None:
             query = query.where(column == value)
-    rows, more = wanted.cut(
-        db.session.execute(wanted.page(query, *instances.ORDER, Key.fingerprint)).all()
-    )
+    order = (*instances.ORDER, Key.fingerprint)
+    rows, more = wanted.cut(queries.records(db, wanted.page(query, *order)))
     return {
         "revision": db.revision,
-        "keys": [views.key(vm, key) for vm, key in rows],
-        "next": queries.cursor_at(*rows[-1].vm[:4], rows[-1].key.fingerprint) if more else None,
+        "keys": [views.key(row, row) for row in rows],
+        "next": queries.cursor_at(*(getattr(rows[-1], c.key) for c in order)) if more else None,
     }

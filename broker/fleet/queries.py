@@ -1,7 +1,9 @@
 """The shapes of names that requests may use, and how lists are paged."""
 
 import base64
+from collections import namedtuple
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
@@ -16,6 +18,7 @@ from broker.model import (
     PROJECT_PATTERN,
     Principal,
 )
+from broker.store.transaction import Snapshot
 
 T = TypeVar("T")
 
@@ -75,6 +78,17 @@ class Paging(Request):
 
 def cursor_at(*position: str) -> str:
     return base64.urlsafe_b64encode("/".join(position).encode()).decode()
+
+
+def records(db: Snapshot, query: Select[*tuple[Any, ...]]) -> list[Any]:
+    """Rows that read like the mapped class, several times faster than it or a `Row` does."""
+    result = db.session.connection().execute(query)
+    return list(map(_record_type(*result.keys())._make, result.all()))
+
+
+@cache
+def _record_type(*fields: str) -> Any:
+    return namedtuple("Record", fields)
 
 
 def seen_by(who: Principal, project: InstrumentedAttribute[str]) -> ColumnElement[bool]:

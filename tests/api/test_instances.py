@@ -3,6 +3,8 @@ import subprocess
 import pytest
 
 from broker.api import cache, routing
+from broker.errors import Unavailable
+from broker.fleet import instances
 from tests.support.broker import (
     KEY,
     LABELS,
@@ -103,7 +105,9 @@ def test_each_change_is_one_event_and_an_unchanged_read_is_none(broker, boot, cl
     ]
 
 
-def test_lists_filter_and_page(broker, boot, monkeypatch):
+@pytest.mark.parametrize("few", [2, instances.FEW])
+def test_lists_filter_and_page(broker, boot, monkeypatch, few):
+    monkeypatch.setattr(instances, "FEW", few)
     monkeypatch.setattr(routing, "RENDERED_AT_ONCE", 2)
     for n in range(7):
         labels = {**LABELS, "role": "web" if n % 2 else "db"}
@@ -122,6 +126,7 @@ def test_lists_filter_and_page(broker, boot, monkeypatch):
     assert names(label=["role=web", "salt=*"]) == names(group="odd") == ["vm-1", "vm-3", "vm-5"]
     assert names(zone="us-east1-b") == names(name="vm-0") == ["vm-0"]
     assert names(project="another") == names(source="another") == names(stage="ready") == []
+    assert names(stage=["no_key", "failed"], label="role=db") == ["vm-2", "vm-4", "vm-6", "vm-0"]
     paged, cursor = [], {}
     while True:
         page = broker.get("/v1/instances", limit=3, **cursor)
@@ -215,3 +220,25 @@ def test_vms_that_were_read_ahead_stay_up_to_date(broker, cloud, monkeypatch):
     eventually(lambda: broker.instance(vms[4]) is None and broker.instance(successor))
     by_name = broker.get(f"/v1/instances/{PROJECT}/{ZONE}/{successor.name}")
     assert by_name["instance_id"] == successor.instance_id
+
+
+def test_a_vm_that_was_read_is_served_from_memory_again_after_a_change(
+    broker, boot, cloud, monkeypatch
+):
+    vm, queries, get = boot(attributes={"app/n": "1"}), [], instances.get
+    monkeypatch.setattr(instances, "get", lambda *args: queries.append(args) or get(*args))
+
+    def remembered():
+        queries.clear()
+        return attributes(broker, vm) and not queries
+
+    def unreachable(*_):
+        raise Unavailable("database_unavailable", "Only the cache may answer.")
+
+    eventually(remembered)
+    monkeypatch.setattr(instances, "get", unreachable)
+    cloud.publish(vm, "app/n", "2")
+    eventually(lambda: attributes(broker, vm) == {"app": {"n": "2"}})
+    cloud.delete(vm)
+    eventually(lambda: broker.events(types="instance.deleted"))
+    assert broker.instance(vm) is None
