@@ -21,7 +21,7 @@ from sqlalchemy.orm import selectinload
 from broker import pem, trust
 from broker.config import Settings, Source
 from broker.emulator import Control
-from broker.fleet import observations, queries, sources, views, why
+from broker.fleet import observations, queries, source_health, views, why
 from broker.fleet.observations import Observation
 from broker.model import EventType, Facts, instance_ref
 from broker.pollers import readings
@@ -80,8 +80,8 @@ def seed(cloud: Control, broker: Broker, specs: list[dict[str, Any]]) -> None:
                     _store(tx, source, some, published)
         with database.write() as tx:
             for project in tx.settings.projects:
-                sources.open_project(tx, project)
-                sources.settle_project(tx, project)
+                source_health.open_project(tx, project)
+                source_health.settle_project(tx, project)
     cloud.configure(**{name: in_force[name] for name in ("latency", "listings_per_minute")})
 
 

@@ -17,7 +17,7 @@ from sqlalchemy import select
 from broker import pem, trust
 from broker.config import Settings, Source
 from broker.errors import Problem
-from broker.fleet import acts, observations, sources
+from broker.fleet import acts, observations, source_health
 from broker.fleet.instances import Address
 from broker.fleet.observations import Observation
 from broker.fleet.tokens import OWNER
@@ -127,7 +127,7 @@ class History:
         self.tx.session.flush()
         self.tx.session.expunge_all()
         for project in PROJECTS:
-            sources.open_project(self.tx, project)
+            source_health.open_project(self.tx, project)
         observations.record(self.tx, [Observation(_ref(vm)) for vm in self.model.vms])
 
     def operate(self) -> None:
@@ -152,7 +152,7 @@ class History:
         for vm in self.model.vms:
             vm.watched += seconds if polling else 0
         for project in PROJECTS:
-            sources.record_listing(self.tx, project, seconds if polling else 0, [])
+            source_health.record_listing(self.tx, project, seconds if polling else 0, [])
 
     def observe(self, vm: Vm) -> None:
         seen = Observation(_ref(vm), gone=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import delete, select
 
-from broker.fleet import observations, pruning, queries, sources
+from broker.fleet import observations, pruning, queries, source_health
 from broker.fleet.leadership import Tenure
 from broker.fleet.news import KEPT_NOTICES
 from broker.store import leases
@@ -31,7 +31,7 @@ class Housekeeping:
         for rounds in itertools.count():
             for project in await self._tenure.fleet.read(_abandoned_projects):
                 await apply_settings(self._tenure, project)
-                await self._tenure.write(sources.open_project, project)
+                await self._tenure.write(source_health.open_project, project)
             await self._tenure.write(_sweep)
             if rounds % PRUNE_EVERY_ROUNDS == 0:
                 await pruning.prune(self._tenure)

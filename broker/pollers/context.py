@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import structlog
 
-from broker.fleet import sources
+from broker.fleet import source_health
 from broker.fleet.leadership import RENEW_SECONDS, Tenure
 from broker.pollers import faults
 from broker.pollers.budget import Budget
@@ -86,7 +86,7 @@ class Context:
                 project=self.project,
                 faults=details,
             )
-            await self.tenure.write(sources.record_faults, self.project, standing)
+            await self.tenure.write(source_health.record_faults, self.project, standing)
 
     def handover(self) -> dict[str, Any]:
         now = clock()

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 
-from broker.fleet import sources
+from broker.fleet import source_health
 from broker.pollers import faults
 from broker.pollers.budget import Tier
 from broker.pollers.clock import clock
@@ -52,7 +52,9 @@ class Discovery:
         for ref in self._roster.unselected.keys() - seen:
             del self._roster.unselected[ref]
         self._look_for_the_unlisted(seen, unreachable, {vm.name for vm in differing})
-        await self._context.tenure.write(sources.record_listing, project, took, sorted(unreachable))
+        await self._context.tenure.write(
+            source_health.record_listing, project, took, sorted(unreachable)
+        )
 
         # Look-ups that haven't worked since the last listing may be failing, or starved.
         overdue = any(vm.ref in self._looked_up for vm in differing)

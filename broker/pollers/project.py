@@ -8,7 +8,7 @@ from typing import Any
 
 from apscheduler.schedulers.asyncio import AsyncIOScheduler
 
-from broker.fleet import asks, housekeeping, sources, tracking
+from broker.fleet import asks, housekeeping, source_health, tracking
 from broker.fleet.asks import Answer, Ask, Question
 from broker.fleet.leadership import Tenure
 from broker.model import instance_ref
@@ -56,11 +56,11 @@ class ProjectPoller:
 
     async def _load(self) -> None:
         tenure, project, began = self._context.tenure, self._context.project, clock()
-        settings_changed, faults = await tenure.write(sources.open_project, project)
+        settings_changed, faults = await tenure.write(source_health.open_project, project)
         self._context.health = Health(faults)
         if settings_changed:
             await housekeeping.apply_settings(tenure, project)
-            await tenure.write(sources.settle_project, project)
+            await tenure.write(source_health.settle_project, project)
         for vm in sorted(
             await tenure.fleet.read(tracking.load, project), key=lambda vm: vm.started_at
         ):
