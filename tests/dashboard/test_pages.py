@@ -114,7 +114,7 @@ def test_a_confirmation_foretells_the_act_and_waives_only_what_it_showed(broker,
 
 
 def test_faults_show_with_their_cures(broker, cloud, visit):
-    cloud.fault(status=403, reason="forbidden")
+    cloud.fault("no_permission")
     broker.http.put("/v1/masters/salt-1", json={"revision": 0, "problem": "The disk is full."})
     client = visit(broker, broker.token)
     eventually(lambda: "compute.instances.list in acme-prod" in client.get("/").text)

@@ -80,11 +80,14 @@ class Census:
                 self._counts = Counter(entry.kind for entry in self.entries)
             else:
                 for ref in latest.touched:
-                    self._replace(self._by_ref.pop(ref, None), entries.get(ref))
+                    self._replace(self._by_ref.get(ref), entries.get(ref))
             self._serial = latest.serial
 
     def _replace(self, old: Entry | None, new: Entry | None) -> None:
+        if old == new:  # as after most reads
+            return
         if old:
+            del self._by_ref[old.ref]
             del self.entries[bisect.bisect_left(self.entries, old)]
             self._counts[old.kind] -= 1
             if not self._counts[old.kind]:

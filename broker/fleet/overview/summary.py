@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from functools import cached_property
 from itertools import accumulate, takewhile
 
 from broker.fleet.overview.census import APPROVAL_BANDS, Census, Entry, Urgency
@@ -33,8 +34,8 @@ class Overview:
         self.flags: Counter[Flag] = Counter()
         self.reasons: Counter[Reason] = Counter()
         self.approval_bands = [0] * (len(APPROVAL_BANDS) + 1)
-        groups: dict[tuple[str, str], Group] = {}
-        for kind, count in census.counts(who).items():
+        self._counts = census.counts(who)
+        for kind, count in self._counts.items():
             self.stages[kind.stage] += count
             for flag in kind.flags:
                 self.flags[flag] += count
@@ -42,14 +43,7 @@ class Overview:
                 self.reasons[reason] += count
             if kind.approval_band is not None:
                 self.approval_bands[kind.approval_band] += count
-            if kind.group:
-                named = kind.source, kind.group
-                group = groups[named] = groups.get(named) or Group(*named)
-                group.size += count
-                group.stages[kind.stage] += count
-                group.templates[kind.template] += count
         self.total = self.stages.total()
-        self.groups = sorted(groups.values(), key=_unfinished_first)
 
         # By stage, and by flag.
         self.pressing: dict[str, list[Entry]] = defaultdict(list)
@@ -59,6 +53,18 @@ class Overview:
                 self.pressing[trait].append(entry)
             if entry.urgency is Urgency.KEYLESS and now - entry.status_since > KEY_OVERDUE_AFTER:
                 self.overdue.append(entry)
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        groups: dict[tuple[str, str], Group] = {}
+        for kind, count in self._counts.items():
+            if kind.group:
+                named = kind.source, kind.group
+                group = groups[named] = groups.get(named) or Group(*named)
+                group.size += count
+                group.stages[kind.stage] += count
+                group.templates[kind.template] += count
+        return sorted(groups.values(), key=_unfinished_first)
 
     @property
     def median_band(self) -> int | None:
