@@ -82,7 +82,9 @@ async def _source(compute: Compute, settings: Settings, source: Source) -> Async
     try:
         listed, unreachable, whole = await _list(compute, source)
         # The permissions are the project's, so any VM will do to try them.
-        samples = listed or (await compute.list_page(source.project, {}, "", detailed=False))[0]
+        samples = (
+            listed or (await compute.list_page(source.project, {}, "", detailed=False)).instances
+        )
     except ComputeError as error:
         yield Finding("fault", source.name, error.fault.detail)
         return

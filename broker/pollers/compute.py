@@ -15,7 +15,6 @@ from google.auth.credentials import AnonymousCredentials
 from google.auth.exceptions import DefaultCredentialsError, GoogleAuthError, TransportError
 from google.cloud import compute_v1
 from google.protobuf.json_format import ParseError
-from pydantic import ValidationError
 from requests.adapters import HTTPAdapter
 
 from broker import config
@@ -91,7 +90,7 @@ class Compute:
         except GoogleAuthError as error:
             passing = error.retryable or TransportError in map(type, (error, error.__cause__))
             fault = faults.no_token(str(error), lasting=not passing)
-        except (requests.RequestException, ParseError, UnicodeError, ValidationError) as error:
+        except (requests.RequestException, ParseError, UnicodeError) as error:
             fault = faults.no_answer(self._client.api_endpoint, error)
         raise ComputeError(fault)
 

@@ -16,6 +16,7 @@ from broker.pollers.compute import Compute, ComputeError
 from broker.pollers.demand import Demand
 from broker.pollers.health import Health
 from broker.pollers.lane import Lane
+from broker.pollers.recent_reads import RecentReads
 from broker.store.leases import ABANDONED_AT
 
 T = TypeVar("T")
@@ -40,6 +41,7 @@ class Context:
         self.settings = tenure.fleet.settings
         self.minute = self.settings.compute.minute
         self.health = Health({})
+        self.recent_reads = RecentReads(tenure.claim.handover, self.minute)
         self.listing_due = asyncio.Event()
         # How many VMs each zone has.
         self.zones: Counter[str] = Counter()
@@ -92,7 +94,8 @@ class Context:
         now = clock()
         spending = {region: budget.spending(now) for region, budget in self._budgets.items()}
         active = {region: spent for region, spent in spending.items() if spent["by_minute"]}
-        return {"spending": active, "recent": {r: self._budgets[r].recent() for r in active}}
+        recent = {region: self._budgets[region].recent() for region in active}
+        return {"spending": active, "recent": recent, **self.recent_reads.handover(now)}
 
     def _region(self, zone: str) -> str:
         region = zone.rpartition("-")[0]

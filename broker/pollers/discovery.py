@@ -13,6 +13,7 @@ from broker.pollers.context import LISTINGS, Context
 from broker.pollers.lookups import Lookups
 from broker.pollers.replies import Listed, Page
 from broker.pollers.roster import Roster
+from broker.pollers.targets import Target
 
 # Fetching a page in full costs far more than a `get`, so a few changes are looked up one by one.
 LOOKUPS_A_PAGE = 3
@@ -39,21 +40,28 @@ class Discovery:
             await self._context.listing_due.wait()
 
     async def _survey(self, began: float) -> None:
-        seen: set[str] = set()
-        unreachable: set[str] = set()
+        roster = self._roster
+        unchanged: set[Target] = set()
+        listed: set[str] = set()
         differing: list[Listed] = []
+        unreachable: set[str] = set()
         pages = 0
-        async for page in self._pages(detailed=not self._roster.by_ref):
+        async for page in self._pages(detailed=not roster.by_ref):
             pages += 1
             unreachable |= page.unreachable
-            seen.update([vm.ref for vm in page.instances])
-            differing += await self._take_in(page, began)
-        project, took = self._context.project, clock() - began
-        for ref in self._roster.unselected.keys() - seen:
-            del self._roster.unselected[ref]
-        self._look_for_the_unlisted(seen, unreachable, {vm.name for vm in differing})
+            same, others = await self._take_in(page, began)
+            unchanged.update(same)
+            listed.update(vm.ref for vm in others)
+            differing += filter(self._differs, others)
+        for ref in roster.unselected.keys() - listed:
+            del roster.unselected[ref]
+        absent = {ref for ref, target in roster.by_ref.items() if target not in unchanged} - listed
+        self._look_for_the_absent(absent, unreachable, {vm.name for vm in differing})
         await self._context.tenure.write(
-            source_health.record_listing, project, took, sorted(unreachable)
+            source_health.record_listing,
+            self._context.project,
+            clock() - began,
+            sorted(unreachable),
         )
 
         # Look-ups that haven't worked since the last listing may be failing, or starved.
@@ -81,33 +89,40 @@ class Discovery:
         async for page in self._pages(detailed=True):
             await self._take_in(page, began)
 
-    async def _take_in(self, page: Page, began: float) -> list[Listed]:
-        """Returns the VMs that differ from what is known, and still need describing."""
+    async def _take_in(self, page: Page, began: float) -> tuple[list[Target], list[Listed]]:
+        """Returns the known VMs that haven't changed, and all that have no known mark."""
         roster, asked_for = self._roster, self._demand.handles()
-        differing, awaited = [], []
-        for vm in page.instances:
+        same, others, described = [], [], []
+        for mark in page.marks:
+            if target := roster.by_mark.get(mark):
+                same.append(target)
+                continue
+            others.append(vm := page.listed(mark))
             if self._differs(vm):
-                differing.append(vm)
-            elif (target := roster.by_ref.get(vm.ref)) and (
-                target.unconfirmed or vm.name in asked_for or vm.instance_id in asked_for
-            ):
-                awaited.append(roster.saw_unchanged(target, began))
-        described = [vm.facts for vm in differing if vm.facts]
+                described += [vm.facts] if vm.facts else []
+            elif target := roster.by_ref.get(vm.ref):
+                same.append(target)
+        awaited = [
+            roster.saw_unchanged(target, began)
+            for target in same
+            if target.unconfirmed
+            or (asked_for and (target.vm.name in asked_for or target.vm.instance_id in asked_for))
+        ]
         await asyncio.gather(roster.saw(described, began, direct=False), *awaited)
-        return list(filter(self._differs, differing))
+        return same, others
 
-    def _look_for_the_unlisted(
-        self, seen: set[str], unreachable: set[str], new_names: set[str]
+    def _look_for_the_absent(
+        self, absent: set[str], unreachable: set[str], new_names: set[str]
     ) -> None:
         """A listing alone proves nothing: each VM that it lacks is asked for by its id."""
         roster, context = self._roster, self._context
         before, roster.unlisted = roster.unlisted, set()
-        for ref in before & seen & roster.by_ref.keys():
+        for ref in (before & roster.by_ref.keys()) - absent:
             vm = roster.by_ref[ref].vm
             if not self._demand.about(vm.zone, vm.instance_id):
                 context.lane(vm.zone).cancel((vm.zone, vm.instance_id))
         again_in = min(context.minute, context.settings.compute.settled_seconds)
-        for ref in roster.by_ref.keys() - seen:
+        for ref in absent:
             target = roster.by_ref[ref]
             vm = target.vm
             if vm.zone in unreachable or faults.ANY_ZONE in unreachable:
@@ -139,7 +154,5 @@ class Discovery:
         return await context.watch("list", LISTINGS, clock(), reply)
 
     def _differs(self, vm: Listed) -> bool:
-        target = self._roster.by_ref.get(vm.ref)
-        if target and (known := target.vm).selected and known.fingerprint == vm.fingerprint:
-            return (known.name, known.status) != (vm.name, vm.status)
-        return self._roster.unselected.get(vm.ref) != vm.fingerprint
+        roster = self._roster
+        return vm.mark not in roster.by_mark and roster.unselected.get(vm.ref) != vm.fingerprint

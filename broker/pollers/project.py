@@ -19,7 +19,6 @@ from broker.pollers.context import Context
 from broker.pollers.demand import Demand
 from broker.pollers.discovery import Discovery
 from broker.pollers.health import Health
-from broker.pollers.recent_reads import RecentReads
 from broker.pollers.targets import Target
 from broker.pollers.visits import Visits
 
@@ -38,7 +37,6 @@ class ProjectPoller:
         self._visits = Visits(self._context)
         self._roster = self._visits.roster
         self._answers: dict[str, Answer] = {}
-        self._reads = RecentReads(tenure.claim.handover, self._context.minute)
 
     async def run(self) -> None:
         context, fleet = self._context, self._context.tenure.fleet
@@ -52,7 +50,7 @@ class ProjectPoller:
                 await Discovery(context, self._roster, self._visits.lookups).run()
 
     def handover(self) -> dict[str, Any]:
-        return {**self._context.handover(), **self._reads.handover(self._roster.by_ref, clock())}
+        return self._context.handover()
 
     async def _load(self) -> None:
         tenure, project, began = self._context.tenure, self._context.project, clock()
@@ -65,7 +63,7 @@ class ProjectPoller:
             await tenure.fleet.read(tracking.load, project), key=lambda vm: vm.started_at
         ):
             target = self._roster.track(vm, -math.inf)
-            self._reads.inherit(target, began)
+            self._context.recent_reads.inherit(target, began)
             self._visits.plan(target)
 
     def _every(self, stack: ExitStack, seconds: float, action: Callable[[], None]) -> None:

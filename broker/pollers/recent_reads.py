@@ -16,8 +16,15 @@ class RecentReads:
         self._inherited: dict[str, list[float]] = handover.get("reads", {})
         self._abandoned_at: float = handover.get(ABANDONED_AT, 0)
         self._assumed: tuple[float, ...] = ()
+        # None until the poller has loaded its VMs.
+        self._lately_read: set[Target] | None = None
+
+    def note(self, target: Target) -> None:
+        self._lately_read = self._lately_read or set()
+        self._lately_read.add(target)
 
     def inherit(self, target: Target, now: float) -> None:
+        self.note(target)
         tried_at, *early = self._inherited.get(target.vm.ref, [0])
         target.tried_at = min(max(tried_at, target.vm.read_at), now)
         target.early_reads = tuple(min(time, now) for time in early)
@@ -26,18 +33,23 @@ class RecentReads:
         if unreported > max((now - self._minute * WINDOW_MINUTES, *target.early_reads)):
             target.early_reads = self._assumed = (unreported,) * EARLY_READS_A_MINUTE
 
-    def handover(self, targets: Mapping[str, Target], now: float) -> dict[str, Any]:
+    def handover(self, now: float) -> dict[str, Any]:
         """Only what still bears on a next read, so that it stays small in a large fleet."""
+        if self._lately_read is None:
+            return {"reads": self._inherited, ABANDONED_AT: self._abandoned_at}
         early_since = now - self._minute * WINDOW_MINUTES
         regular_since = now - self._minute / REGULAR_READS_A_MINUTE
-        reads = {
-            ref: [now if target.busy else max(target.tried_at, 0), *target.early_reads]
-            for ref, target in targets.items()
+        self._lately_read = {
+            target
+            for target in self._lately_read
             if target.busy
             or target.tried_at > regular_since
             or (
                 (early := target.early_reads) and early[-1] > early_since and early != self._assumed
             )
         }
-        # With no targets, the poller ended before it had loaded them.
-        return {"reads": reads if targets else self._inherited, ABANDONED_AT: self._abandoned_at}
+        reads = {
+            target.vm.ref: [now if target.busy else max(target.tried_at, 0), *target.early_reads]
+            for target in self._lately_read
+        }
+        return {"reads": reads, ABANDONED_AT: self._abandoned_at}

@@ -3,12 +3,11 @@
 import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import Any, NamedTuple, Required
+from typing import Any, NamedTuple
 
+import orjson
 from google.cloud import compute_v1
-from google.protobuf.json_format import ParseDict
-from pydantic import ConfigDict, TypeAdapter, with_config
-from typing_extensions import TypedDict
+from google.protobuf.json_format import ParseDict, ParseError
 
 from broker.model import NAME_PATTERN, Facts, instance_ref
 from broker.pollers import faults
@@ -21,7 +20,13 @@ ALL_FIELDS = (
 )
 
 
+def mark(zone: str, instance_id: str, name: str, status: str, fingerprint: str) -> str:
+    """All that a routine listing says of a VM, so that one look-up tells whether it is news."""
+    return f"{zone} {instance_id} {name} {status} {fingerprint}"
+
+
 class Listed(NamedTuple):
+    mark: str
     ref: str
     zone: str
     instance_id: str
@@ -33,31 +38,20 @@ class Listed(NamedTuple):
 
 
 class Page(NamedTuple):
-    instances: list[Listed]
+    project: str
+    marks: list[str]
+    facts: dict[str, Facts]
     unreachable: set[str]
     next_token: str
 
+    @property
+    def instances(self) -> list[Listed]:
+        return list(map(self.listed, self.marks))
 
-@with_config(ConfigDict(extra="allow"))
-class _Vm(TypedDict, total=False):
-    id: Required[str]
-    name: Required[str]
-    status: str
-    fingerprint: str
-
-
-class _Scope(TypedDict, total=False):
-    instances: list[_Vm]
-    warning: dict[str, Any]
-
-
-class _Listing(TypedDict, total=False):
-    items: dict[str, _Scope]
-    unreachables: list[str]
-    nextPageToken: str
-
-
-_LISTING = TypeAdapter(_Listing)
+    def listed(self, mark: str) -> Listed:
+        zone, instance_id, name, status, fingerprint = mark.split(" ", 4)
+        ref = instance_ref(self.project, zone, instance_id)
+        return Listed(mark, ref, zone, instance_id, name, status, fingerprint, self.facts.get(mark))
 
 
 def listing_mask(*, detailed: bool) -> str:
@@ -66,25 +60,26 @@ def listing_mask(*, detailed: bool) -> str:
 
 
 def page(project: str, body: bytes, *, detailed: bool) -> Page:
-    listing = _LISTING.validate_json(body)
-    instances, unreachable = [], set(map(_zone_or_all, listing.get("unreachables", ())))
-    for scope, found in listing.get("items", {}).items():
-        zone = scope.removeprefix("zones/")
-        if found.get("warning", {}).get("code") in ("UNREACHABLE", "PARTIAL_SUCCESS"):
-            unreachable.add(_zone_or_all(scope))
-        instances += [
-            Listed(
-                instance_ref(project, zone, vm["id"]),
-                zone,
-                vm["id"],
-                vm["name"],
-                vm.get("status", ""),
-                vm.get("fingerprint", ""),
-                facts(project, zone, _message(vm)) if detailed else None,
-            )
-            for vm in found.get("instances", ())
-        ]
-    return Page(instances, unreachable, listing.get("nextPageToken", ""))
+    """Raises ParseError for what is not a listing."""
+    try:
+        listing = orjson.loads(body)
+        unreachable = set(map(_zone_or_all, listing.get("unreachables", ())))
+        whole = Page(project, [], {}, unreachable, listing.get("nextPageToken", ""))
+        for scope, found in listing.get("items", {}).items():
+            zone, vms = scope.removeprefix("zones/"), found.get("instances", ())
+            if found.get("warning", {}).get("code") in ("UNREACHABLE", "PARTIAL_SUCCESS"):
+                unreachable.add(_zone_or_all(scope))
+            marks = [
+                mark(zone, vm["id"], vm["name"], vm.get("status", ""), vm.get("fingerprint", ""))
+                for vm in vms
+            ]
+            whole.marks.extend(marks)
+            if detailed:
+                described = (facts(project, zone, _message(vm)) for vm in vms)
+                whole.facts.update(zip(marks, described, strict=True))
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ParseError from error
+    return whole
 
 
 def facts(project: str, zone: str, vm: Any) -> Facts:
@@ -112,7 +107,7 @@ def facts(project: str, zone: str, vm: Any) -> Facts:
     )
 
 
-def _message(vm: _Vm) -> Any:
+def _message(vm: dict[str, Any]) -> Any:
     return ParseDict(vm, compute_v1.Instance.pb()(), ignore_unknown_fields=True)
 
 

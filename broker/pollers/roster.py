@@ -10,6 +10,7 @@ from broker.fleet.batcher import Batcher
 from broker.fleet.observations import Observation
 from broker.fleet.tracking import Tracked
 from broker.model import Facts, instance_ref
+from broker.pollers import replies
 from broker.pollers.clock import clock, dated
 from broker.pollers.compute import LIST_SECONDS
 from broker.pollers.context import Context
@@ -19,6 +20,8 @@ from broker.pollers.targets import Target
 class Roster:
     def __init__(self, context: Context, on_change: Callable[[Target], None]) -> None:
         self.by_ref: dict[str, Target] = {}
+        # The selected VMs, by how a listing shows them for as long as they don't change.
+        self.by_mark: dict[str, Target] = {}
         # Fingerprints of VMs that Compute's filter lets through although no source selects them.
         self.unselected: dict[str, str] = {}
         # The known VMs that the last listing should have shown and didn't. Empty if it failed.
@@ -44,7 +47,10 @@ class Roster:
         elif target.vm.name != vm.name:
             self._forget_name(target)
             self._by_name[vm.zone, vm.name].append(target)
+        self.by_mark.pop(_mark(target.vm), None)
         target.vm = vm
+        if vm.selected:
+            self.by_mark[_mark(vm)] = target
         return target
 
     async def record(self, seen: Observation, facts_at: float = 0) -> None:
@@ -53,6 +59,7 @@ class Roster:
             self._on_change(self.track(vm, facts_at))
         elif target := self.by_ref.pop(seen.ref, None):
             self._zones[target.vm.zone] -= 1
+            self.by_mark.pop(_mark(target.vm), None)
             self._forget_name(target)
             self._on_change(target)
 
@@ -128,3 +135,7 @@ class Roster:
         self._by_name[name].remove(target)
         if not self._by_name[name]:
             del self._by_name[name]
+
+
+def _mark(vm: Tracked) -> str:
+    return replies.mark(vm.zone, vm.instance_id, vm.name, vm.status, vm.fingerprint)

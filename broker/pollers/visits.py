@@ -54,6 +54,7 @@ class Visits:
     async def _read(self, target: Target, source: Source, tier: Tier) -> None:
         vm, began = target.vm, clock()
         target.busy, target.prompted = True, False
+        self._context.recent_reads.note(target)
         try:
             reading = await self._fetch(target, source, began)
         except NoSuchInstance:

@@ -29,8 +29,9 @@ def hold(handover, began, ended, reads, prompted_from):
         now = began + tick * TICK
         if target.free_at(MINUTE, early=now >= prompted_from) <= now:
             target.note_read(now, now, MINUTE)
+            recent.note(target)
             reads.append(now)
-        reports[now] = json.loads(json.dumps(recent.handover({"vm": target}, now)))
+        reports[now] = json.loads(json.dumps(recent.handover(now)))
     return reports
 
 
