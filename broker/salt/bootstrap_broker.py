@@ -217,22 +217,17 @@ class Salt:
 
         return str(salt.version.__version__)
 
-    def bus(self, listen: bool, io_loop: Any = None) -> Any:
+    def bus(self, listen: bool) -> Any:
         import salt.utils.event
 
         return salt.utils.event.get_master_event(
-            self.opts, self.opts["sock_dir"], listen=listen, io_loop=io_loop, raise_errors=True
+            self.opts, self.opts["sock_dir"], listen=listen, raise_errors=True
         )
 
     def announce(self, changes: Iterable[Json]) -> None:
-        from salt.utils.asynchronous import SyncWrapper
-
         with self.bus(listen=False) as bus:
-            if not bus.connect_pull():  # it gives a master that is starting a second
-                return
-        # The wrapper supplies the kind of event loop that this version of Salt runs on.
-        with SyncWrapper(Announcer, [self.opts], None, ["fire"], loop_kwarg="io_loop") as announcer:
-            announcer.fire(changes)
+            for change in changes:
+                bus.fire_event({"result": True, **change}, "salt/key")
 
     def forget(self, minion_id: str) -> None:
         """Drop cached grains, pillar and mine data, which a successor must not inherit."""
@@ -250,20 +245,6 @@ class Salt:
         # Deleting no keys is the one way to ask for a new AES key that all versions share.
         with salt.key.get_key(self.opts) as keys:
             keys.delete_key(match_dict={})
-
-
-class Announcer:
-    """Fires many events in one run of an event loop. `fire_event` starts a thread for each."""
-
-    def __init__(self, opts: Json, io_loop: Any) -> None:
-        # Without this, so does 3008's `fire_event_async`. It bears only on this one connection.
-        self.opts = {**opts, "master_async_mworker": True}
-        self.io_loop = io_loop
-
-    async def fire(self, changes: Iterable[Json]) -> None:
-        with Salt(self.opts).bus(listen=False, io_loop=self.io_loop) as bus:
-            for change in changes:
-                await bus.fire_event_async({"result": True, **change}, "salt/key")
 
 
 def read_text(path: Path) -> str:
