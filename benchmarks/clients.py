@@ -112,10 +112,10 @@ def _terraform(
         terraform.write(configuration)
         return terraform.init()
 
-    def apply(terraform: Terraform, **variables: object) -> float:
+    def apply(terraform: Terraform, expected: dict = keys, **variables: object) -> float:
         (terraform.folder / "terraform.tfstate").unlink(missing_ok=True)
         took = seconds(lambda: terraform.run("apply", "-auto-approve", **variables))
-        assert terraform.outputs()["keys"] == keys
+        assert terraform.outputs()["keys"] == expected
         return took
 
     by_http = prepare("http", _BY_HTTP)
@@ -126,6 +126,9 @@ def _terraform(
             for _ in range(11)
         ]
     ours, file = map(median, zip(*pairs, strict=True))
+    # What Terraform takes to start, which no server can save.
+    with _static_file(folder, b'{"instances": []}') as file_url:
+        floor = median(apply(by_http, {}, url=file_url) for _ in range(11))
 
     # Google's data source would else run into the quota, which flatters the broker.
     cloud.configure(calls_per_minute=10**6)
@@ -136,7 +139,8 @@ def _terraform(
     yield Row(
         work,
         f"{ours:.2f} s, {google / ours:.0f}x faster",
-        f"`google_compute_instance_guest_attributes`: {google:.1f} s",
+        f"`google_compute_instance_guest_attributes`: {google:.1f} s; "
+        f"a static file with no keys: {floor:.2f} s, {google / floor:.0f}x faster",
         "40x faster",
         google / ours >= 40,
     )
@@ -151,7 +155,7 @@ def _terraform(
 
 @contextmanager
 def _static_file(folder: Path, body: bytes) -> Iterator[str]:
-    (folder / "static").mkdir()
+    (folder / "static").mkdir(exist_ok=True)
     (folder / "static" / "keys.json").write_bytes(body)
     port = free_port()
     command = [sys.executable, "-u", "-m", "http.server", "--bind", "127.0.0.1", str(port)]
