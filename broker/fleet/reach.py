@@ -3,7 +3,7 @@
 Minion ids and bans are shared by all projects, and any guest can publish a copy of any key.
 """
 
-from sqlalchemy import select
+from sqlalchemy import ColumnElement, select, true
 
 from broker import trust
 from broker.errors import Problem
@@ -19,6 +19,9 @@ def require(db: Snapshot, who: Principal, what: Act, case: trust.Case, key: trus
     if what is Act.APPROVE and _takes_an_id(db, who, case, key):
         detail = "This minion id was last approved outside this token's projects."
         raise Problem(409, "id_elsewhere", f"{detail} Use a token that covers both.")
+    if what is Act.APPROVE and _takes_a_key(db, who, key):
+        detail = "This key was approved for a VM outside this token's projects."
+        raise Problem(409, "key_elsewhere", f"{detail} Use a token that covers both.")
     if what is Act.BAN and _may_be_a_copy(db, who, key):
         detail = "The ban would reach beyond this token's projects. Reject the key instead."
         raise Problem(409, "ban_too_wide", detail)
@@ -41,13 +44,20 @@ def _takes_an_id(db: Snapshot, who: Principal, case: trust.Case, key: trust.Key)
     return not who.sees(db.session.scalars(last_approval).one())
 
 
+def _takes_a_key(db: Snapshot, who: Principal, key: trust.Key) -> bool:
+    """An approved copy would keep the key's owner from banning it, and hold its successor."""
+    return not key.approved_at and _an_unseen_vm_has(db, who, key, Key.approved_at.is_not(None))
+
+
 def _may_be_a_copy(db: Snapshot, who: Principal, key: trust.Key) -> bool:
     """An approval alone doesn't make the key this VM's: the token could have given it itself."""
-    unseen = (
-        select(Key.ref)
-        .join(Instance)
-        .where(Key.digest == key.digest, ~queries.seen_by(who, Instance.project))
-    )
-    if key.approved_at:
-        unseen = unseen.where(Key.first_seen_at <= key.first_seen_at)
-    return db.session.scalar(unseen.limit(1)) is not None
+    earlier = Key.first_seen_at <= key.first_seen_at
+    return _an_unseen_vm_has(db, who, key, earlier if key.approved_at else true())
+
+
+def _an_unseen_vm_has(
+    db: Snapshot, who: Principal, key: trust.Key, condition: ColumnElement[bool]
+) -> bool:
+    unseen = select(Key.ref).join(Instance).where(~queries.seen_by(who, Instance.project))
+    same = unseen.where(Key.digest == key.digest, condition)
+    return db.session.scalar(same.limit(1)) is not None

@@ -168,7 +168,9 @@ def test_a_copy_elsewhere_does_not_keep_a_token_from_banning_its_own_key(start_b
     broker = start_broker(sources=[SOURCE, {**SOURCE, "project": "test"}])
     original = boot(attributes={KEY: (text := new_key())})
     named = {"fingerprint": broker.await_key(original, "approved")["fingerprint"]}
-    broker.await_key(boot(project="test", attributes={KEY: text}), "held")
+    broker.await_key(copy := boot(project="test", attributes={KEY: text}), "held")
+    tester = broker.client(broker.create_token("tester", "approve", projects=["test"]))
+    assert tester.post(f"{path_of(copy)}/key/approve", json=named).json()["code"] == "key_elsewhere"
     http = broker.client(broker.create_token("owner", "approve", projects=[PROJECT]))
     assert http.post(f"{path_of(original)}/key/ban", json=named).json()["state"] == "revoked"
 
