@@ -16,6 +16,7 @@ from sqlalchemy import ColumnElement, and_, select
 
 from broker.fleet import news, queries
 from broker.fleet.hub import Fleet
+from broker.fleet.overview.index import Index
 from broker.model import RUNNING, Flag, KeyState, Principal, Reason, Stage
 from broker.store.tables import Instance, Key
 from broker.store.transaction import Snapshot
@@ -60,7 +61,7 @@ class Entry(NamedTuple):
 
 class Census:
     def __init__(self, fleet: Fleet) -> None:
-        self.entries: list[Entry] = []
+        self.entries = Index[Entry]()
         self._fleet = fleet
         self._by_ref: dict[str, Entry] = {}
         self._counts: Counter[Kind] = Counter()
@@ -76,7 +77,7 @@ class Census:
             if latest is None:
                 return
             if latest.everything:
-                self.entries, self._by_ref = list(entries.values()), entries
+                self.entries, self._by_ref = Index(list(entries.values())), entries
                 self._counts = Counter(entry.kind for entry in self.entries)
             else:
                 for ref in latest.touched:
@@ -88,12 +89,12 @@ class Census:
             return
         if old:
             del self._by_ref[old.ref]
-            del self.entries[bisect.bisect_left(self.entries, old)]
+            self.entries.remove(old)
             self._counts[old.kind] -= 1
             if not self._counts[old.kind]:
                 del self._counts[old.kind]
         if new:
-            bisect.insort(self.entries, new)
+            self.entries.add(new)
             self._counts[new.kind] += 1
             self._by_ref[new.ref] = new
 

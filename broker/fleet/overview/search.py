@@ -11,6 +11,7 @@ from sqlalchemy.orm import selectinload
 
 from broker.fleet import queries
 from broker.fleet.overview.census import Census, Entry, Kind
+from broker.fleet.overview.index import Index
 from broker.model import Flag, Principal, Reason, Stage
 from broker.store.tables import Instance
 from broker.store.transaction import Snapshot
@@ -80,4 +81,6 @@ def _matching(entries: Iterable[Entry], term: str) -> list[Entry]:
         return [entry for entry in entries if term in entry.serials or term in entry.words]
     if "=" in term:
         term = f" {term.removesuffix('*')}" if term.endswith(("=", "=*")) else f" {term} "
+    if isinstance(entries, Index):
+        return entries.containing(term)
     return [entry for entry in entries if term in entry.words]
