@@ -119,13 +119,13 @@ def _terraform(
         return took
 
     by_http = prepare("http", _BY_HTTP)
-    with _static_file(folder, broker.http.get(WAIT).content) as file_url:
-        # In turns, so that a slow spell of the machine falls on both.
-        pairs = [
-            [apply(by_http, url=url, token=broker.token) for url in (broker.url + WAIT, file_url)]
-            for _ in range(11)
-        ]
-    ours, file = map(median, zip(*pairs, strict=True))
+    timed = {}
+    for form, path in (("", WAIT), (", with `brief=true`", f"{WAIT}&brief=true")):
+        with _static_file(folder, broker.http.get(path).content) as file_url:
+            # In turns, so that a slow spell of the machine falls on both.
+            urls = (broker.url + path, file_url)
+            pairs = [[apply(by_http, url=u, token=broker.token) for u in urls] for _ in range(11)]
+        timed[form] = tuple(map(median, zip(*pairs, strict=True)))
     # What Terraform takes to start, which no server can save.
     with _static_file(folder, b'{"instances": []}') as file_url:
         floor = median(apply(by_http, {}, url=file_url) for _ in range(11))
@@ -135,22 +135,23 @@ def _terraform(
     zones = {vm["name"]: vm["zone"] for vm in fleet}
     google = apply(prepare("google", _BY_GOOGLE), project=PROJECT, attribute=KEY, zones=zones)
 
-    work = f"`terraform apply` reading {FLEET:,} keys"
-    yield Row(
-        work,
-        f"{ours:.2f} s, {google / ours:.0f}x faster",
-        f"`google_compute_instance_guest_attributes`: {google:.1f} s; "
-        f"a static file with no keys: {floor:.2f} s, {google / floor:.0f}x faster",
-        "40x faster",
-        google / ours >= 40,
-    )
-    yield Row(
-        work,
-        f"{ours:.2f} s, {ours / file:.2f}x",
-        f"The same body from a static file: {file:.2f} s",
-        "Within 1.2x",
-        ours / file <= 1.2,
-    )
+    for form, (ours, file) in timed.items():
+        work = f"`terraform apply` reading {FLEET:,} keys{form}"
+        yield Row(
+            work,
+            f"{ours:.2f} s, {google / ours:.0f}x faster",
+            f"`google_compute_instance_guest_attributes`: {google:.1f} s; "
+            f"a static file with no keys: {floor:.2f} s, {google / floor:.0f}x faster",
+            "40x faster",
+            google / ours >= 40,
+        )
+        yield Row(
+            work,
+            f"{ours:.2f} s, {ours / file:.2f}x",
+            f"The same body from a static file: {file:.2f} s",
+            "Within 1.2x",
+            ours / file <= 1.2,
+        )
 
 
 @contextmanager

@@ -63,6 +63,9 @@ def test_each_kind_of_wait_gives_its_value(broker, boot, cloud):
     assert problem(broker.wait("app/b", vm, equals="3", timeout=0.2)) == (408, "timeout")
     [ready] = broker.wait("ready", vm, include="attributes").json()["instances"]
     assert ready["guest_attributes"]["apple"] == {"c": "3"}
+    brief = broker.wait("app/b", count=1, brief=True).json()
+    assert brief["instances"] == [{"name": vm.name, "value": "2"}]
+    assert broker.wait("app/b", vm, brief=True, include="attributes").status_code == 422
     cloud.stop(vm)
     assert broker.wait("app/b", vm).json()["value"] == "2"
 

@@ -39,6 +39,8 @@ class WaitRequest(queries.Request):
     until: AwareDatetime | None = None
     """Ends the wait sooner."""
     include: Literal["attributes"] | None = None
+    brief: bool = False
+    """Give only each VM's `name` and `value`, which Terraform handles and stores faster."""
 
     @model_validator(mode="after")
     def _is_one_vm_or_a_fleet(self) -> Self:
@@ -52,6 +54,8 @@ class WaitRequest(queries.Request):
             raise ValueError("`count` is for a fleet, and `name` for one VM; give only one")
         if self.equals is not None and not self.what.partition("/")[2]:
             raise ValueError("`equals` needs for=NAMESPACE/KEY")
+        if self.brief and self.include:
+            raise ValueError("`brief` leaves out what `include` adds; give only one")
         return self
 
     @cached_property

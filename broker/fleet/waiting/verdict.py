@@ -35,9 +35,14 @@ class ReadyInstance(views.Identity):
     guest_attributes: NotRequired[views.GuestAttributes]
 
 
+class BriefInstance(TypedDict):
+    name: str
+    value: Value
+
+
 class Ready(TypedDict):
     ready: Literal[True]
-    instances: list[ReadyInstance]
+    instances: list[ReadyInstance | BriefInstance]
     value: NotRequired[Value]
 
 
@@ -180,7 +185,9 @@ def _identity(request: WaitRequest, vm: Member) -> views.Identity:
     }
 
 
-def _ready(request: WaitRequest, vm: Member) -> ReadyInstance:
+def _ready(request: WaitRequest, vm: Member) -> ReadyInstance | BriefInstance:
+    if request.brief:
+        return cast(BriefInstance, {"name": vm.name, "value": vm.value})
     ready = cast(ReadyInstance, {**_identity(request, vm), "value": vm.value})
     if vm.attributes is not None:
         ready["guest_attributes"] = vm.attributes
