@@ -54,7 +54,7 @@ class InstanceCache:
         ref = self._ref_by_name.get(address, address)
         if entry := self._by_ref.get(ref):
             self._by_ref.move_to_end(ref)
-        return entry
+        return entry if entry and entry.body else None
 
     async def load(self, who: Principal, address: instances.Address) -> bytes:
         serial = self._fleet.serial
@@ -153,7 +153,7 @@ class Shortcut:
     def _remembered(self, scope: Scope) -> bytes | None:
         path: str = scope["path"]
         entry = self._cache.get(path.removeprefix(_PREFIX)) if path.startswith(_PREFIX) else None
-        if entry is None or not entry.body:
+        if entry is None:
             return None
         header = next((v for k, v in scope["headers"] if k == b"authorization"), b"").decode(
             "latin-1"

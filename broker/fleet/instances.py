@@ -101,7 +101,7 @@ def find(db: Snapshot, who: Principal, address: Address, *, or_gone: bool = Fals
 
 def get(db: Snapshot, who: Principal, address: Address) -> views.Instance:
     vm = find(db, who, address)
-    return views.instance(vm, attributes(db, [vm.ref])[vm.ref])
+    return _shown(db, [vm])[vm.ref]
 
 
 def attribute(db: Snapshot, who: Principal, address: Address, path: str) -> str:
@@ -126,7 +126,7 @@ def listing(db: Snapshot, who: Principal, wanted: InstanceListing) -> InstanceLi
     return {
         "revision": db.revision,
         "instances": list(_shown(db, found).values()),
-        "next": queries.cursor_at(*(getattr(found[-1], c.key) for c in ORDER)) if more else None,
+        "next": queries.cursor_at(found[-1], *ORDER) if more else None,
     }
 
 

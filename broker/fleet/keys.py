@@ -60,5 +60,5 @@ def listing(db: Snapshot, who: Principal, wanted: KeyListing) -> KeyList:
     return {
         "revision": db.revision,
         "keys": [views.key(row, row) for row in rows],
-        "next": queries.cursor_at(*(getattr(rows[-1], c.key) for c in order)) if more else None,
+        "next": queries.cursor_at(rows[-1], *order) if more else None,
     }

@@ -76,7 +76,8 @@ class Paging(Request):
         return position
 
 
-def cursor_at(*position: str) -> str:
+def cursor_at(row: object, *order: InstrumentedAttribute[str]) -> str:
+    position = (getattr(row, column.key) for column in order)
     return base64.urlsafe_b64encode("/".join(position).encode()).decode()
 
 
