@@ -2,7 +2,8 @@ FROM python:3.11-slim AS build
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md ./
 COPY broker broker
-# The package's guest script is a link to this file.
+# The package's migrations and guest script are links to these.
+COPY migrations migrations
 COPY terraform/modules/guest/guest.sh terraform/modules/guest/
 RUN python -m venv /opt/broker \
     && /opt/broker/bin/pip install --no-cache-dir --constraint constraints.txt .

@@ -18,13 +18,15 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from sqlalchemy import insert, select
 from sqlalchemy.orm import selectinload
 
-from broker import pem, trust
+from broker import pem
 from broker.config import Settings, Source
 from broker.emulator import Control
-from broker.fleet import observations, queries, source_health, views, why
-from broker.fleet.observations import Observation
+from broker.instances import observations, source_health, views, why
+from broker.instances.observations import Observation
+from broker.keys import trust
 from broker.model import EventType, Facts, instance_ref
 from broker.pollers import readings
+from broker.runtime import queries
 from broker.store.tables import Attribute, Instance, Key
 from broker.store.transaction import Transaction
 from tests.support.broker import KEY, LABELS, PROJECT, STATUS, Broker

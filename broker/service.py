@@ -16,15 +16,15 @@ import structlog
 import uvloop
 from apscheduler.schedulers.asyncio import AsyncIOScheduler
 
-from broker import hooks
 from broker.api import app, server
 from broker.config import Settings
 from broker.errors import CannotStart
-from broker.fleet import housekeeping
-from broker.fleet.hub import Fleet
-from broker.fleet.leadership import Job, Leadership, Tenure
+from broker.hooks.dispatcher import Dispatcher
 from broker.pollers.compute import Compute
 from broker.pollers.project import ProjectPoller
+from broker.runtime import housekeeping
+from broker.runtime.jobs import Job, Leadership, Tenure
+from broker.runtime.runtime import Fleet
 from broker.store import leases
 from broker.store.database import Database
 
@@ -101,7 +101,7 @@ def _jobs(
         leases.polling(project): partial(ProjectPoller, compute, timer, project)
         for project in settings.projects
     }
-    return {**jobs, **hooks.JOBS, housekeeping.LEASE: housekeeping.Housekeeping}
+    return {**jobs, "webhooks": Dispatcher, housekeeping.LEASE: housekeeping.Housekeeping}
 
 
 def _exit_within(seconds: float) -> None:

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from broker.auth import sessions
 from broker.emulator import Control, Emulator, demo
-from broker.fleet import sessions
 from tests.support.broker import Broker, eventually
 from tests.support.browser import chromium
 

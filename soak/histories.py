@@ -14,13 +14,14 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from cryptography.hazmat.primitives.serialization import PublicFormat
 from sqlalchemy import select
 
-from broker import pem, trust
+from broker import pem
+from broker.auth.tokens import OWNER
 from broker.config import Settings, Source
 from broker.errors import Problem
-from broker.fleet import acts, observations, source_health
-from broker.fleet.instances import Address
-from broker.fleet.observations import Observation
-from broker.fleet.tokens import OWNER
+from broker.instances import observations, source_health
+from broker.instances.listing import Address
+from broker.instances.observations import Observation
+from broker.keys import actions, trust
 from broker.model import Act, Facts, KeyState, Reason, instance_ref
 from broker.pollers import readings
 from broker.store import tables
@@ -135,7 +136,7 @@ class History:
         key = self.random.choice([vm.published, vm.pinned, vm.approved]) or _keys()[0]
         act = self.random.choice([Act.APPROVE, *Act])
         with suppress(Problem):
-            acts.act(
+            actions.act(
                 self.tx, OWNER, Address(vm.project, ZONE, vm.instance_id), act, key.fingerprint
             )
             if act is Act.BAN:
@@ -225,7 +226,7 @@ def broken_rules() -> dict[str, object]:
         **{str(reason): without(reason) for reason in Reason},
         "inheriting": mock.patch.object(trust, "_is_inherited", lambda *_: False),
         "revoking": mock.patch.object(trust, "review", lambda c: c.keys if c.gone else review(c)),
-        "outages": mock.patch("broker.fleet.outages.is_gap", lambda *_: False),
+        "outages": mock.patch("broker.instances.outages.is_gap", lambda *_: False),
     }
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import subprocess
 from contextlib import ExitStack
 
 import pytest
@@ -17,6 +18,8 @@ from broker import logs  # noqa: E402
 from broker.emulator import Control, Emulator  # noqa: E402
 from tests.support.broker import LABELS, PROJECT, QUICK, SOURCE, ZONE, Broker, BrokerProcess  # noqa: E402
 from tests.support.postgres import Postgres  # noqa: E402
+from tests.support.receiver import Receiver  # noqa: E402
+from tests.support.tools import tool  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -88,3 +91,29 @@ def start_broker(cloud, database_url, tmp_path, caplog):
 @pytest.fixture
 def broker(start_broker):
     return start_broker()
+
+
+@pytest.fixture
+def certify(tmp_path):
+    """Makes the settings for a self-signed certificate that is good for loopback."""
+
+    def certify(name="broker", passphrase=None):
+        cert, key = tmp_path / f"{name}.crt", tmp_path / f"{name}.key"
+        command = [tool("openssl"), "req", "-x509", "-newkey", "ec", "-subj", "/CN=broker"]
+        command += ["-pkeyopt", "ec_paramgen_curve:P-256", "-addext", "subjectAltName=IP:127.0.0.1"]
+        command += ["-passout", f"pass:{passphrase}"] if passphrase else ["-nodes"]
+        subprocess.run([*command, "-out", cert, "-keyout", key], check=True, capture_output=True)
+        return {"tls_cert": cert, "tls_key": key}
+
+    return certify
+
+
+@pytest.fixture
+def start_receiver():
+    with ExitStack() as running:
+        yield lambda *replies, **options: running.enter_context(Receiver(*replies, **options))
+
+
+@pytest.fixture
+def receiver(start_receiver):
+    return start_receiver()

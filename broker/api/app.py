@@ -7,14 +7,15 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from starlette.types import ASGIApp
 
-from broker.api import dashboard, metrics, problems
+from broker import dashboard
+from broker.api import metrics, problems
 from broker.api.auth import Authenticator
 from broker.api.cache import InstanceCache, Shortcut
 from broker.api.guard import Guard
 from broker.api.routes import instances, keys, probes, status, tokens, waiting, webhooks
-from broker.fleet.hub import Fleet
-from broker.fleet.prompts import Prompts
-from broker.fleet.waiting.room import WaitingRoom
+from broker.instances.refresh import Prompts
+from broker.runtime.runtime import Fleet
+from broker.waits.open_waits import WaitingRoom
 
 
 @asynccontextmanager

@@ -7,12 +7,12 @@ from typing import Annotated
 from fastapi import Depends, Request, Security
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from broker.api.google import IAP_HEADER, GoogleCallers
+from broker.auth import sessions, tokens
+from broker.auth.google import IAP_HEADER, GoogleCallers
 from broker.errors import Problem, Unavailable
-from broker.fleet import sessions, tokens
-from broker.fleet.hub import Fleet
-from broker.fleet.news import News
 from broker.model import Principal, Scope
+from broker.runtime.changes import News
+from broker.runtime.runtime import Fleet
 
 SESSION_COOKIE = "broker_session"
 

@@ -13,11 +13,12 @@ import orjson
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from broker.api.auth import Authenticator
+from broker.auth import tokens
 from broker.errors import Unavailable
-from broker.fleet import instances, tokens, views
-from broker.fleet.hub import Fleet
-from broker.fleet.news import News
+from broker.instances import listing, views
 from broker.model import Principal, instance_ref
+from broker.runtime.changes import News
+from broker.runtime.runtime import Fleet
 
 MAX_BYTES = 160 * 2**20
 # What Python spends on an entry besides its body.
@@ -56,9 +57,9 @@ class InstanceCache:
             self._by_ref.move_to_end(ref)
         return entry if entry and entry.body else None
 
-    async def load(self, who: Principal, address: instances.Address) -> bytes:
+    async def load(self, who: Principal, address: listing.Address) -> bytes:
         serial = self._fleet.serial
-        vm = await self._fleet.read(instances.get, who, address)
+        vm = await self._fleet.read(listing.get, who, address)
         body = orjson.dumps(vm)
         if serial == self._fleet.serial:  # or it may be out of date already
             self._put(vm, body, by_name=not address.handle.isdigit())
@@ -72,11 +73,11 @@ class InstanceCache:
             task.cancel()
 
     async def _read_ahead(self) -> None:
-        wanted = instances.InstanceListing(limit=READ_AHEAD_PAGE)
+        wanted = listing.InstanceListing(limit=READ_AHEAD_PAGE)
         with suppress(Unavailable):
             while self._bytes < 0.9 * MAX_BYTES:
                 serial = self._fleet.serial
-                page = await self._fleet.read(instances.listing, tokens.OWNER, wanted)
+                page = await self._fleet.read(listing.page, tokens.OWNER, wanted)
                 found = page["instances"] if serial == self._fleet.serial else []
                 # A name leads to the newest VM that has it, and namesakes are listed together.
                 for before, vm, after in zip(found, found[1:], found[2:], strict=False):
@@ -92,7 +93,7 @@ class InstanceCache:
             while self._stale:
                 refs = list(islice(self._stale, READ_AHEAD_PAGE))
                 self._stale.difference_update(refs)
-                found = await self._fleet.read(instances.by_ref, refs)
+                found = await self._fleet.read(listing.by_ref, refs)
                 for ref in refs:
                     entry, vm = self._by_ref.get(ref), found.get(ref)
                     if entry is None or entry.body or ref in self._stale:

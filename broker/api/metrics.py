@@ -12,8 +12,9 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from broker.api import problems
 from broker.api.auth import Reader
 from broker.api.routing import TheFleet
-from broker.fleet import figures, masters, sources
-from broker.fleet.webhooks import endpoints
+from broker.hooks import endpoints
+from broker.instances import counts, sources
+from broker.minions import masters
 from broker.model import Principal, Reason, Stage
 from broker.store.tables import EndpointState
 from broker.store.transaction import Snapshot
@@ -98,8 +99,8 @@ def _sources(db: Snapshot, who: Principal) -> Iterator[Metric]:
 
 def _fleet(db: Snapshot, who: Principal) -> Iterator[Metric]:
     names = [source.name for source in sources.visible(db.settings, who)]
-    stages = figures.instances_by_stage(db)
-    held, reasons = figures.held_keys(db)
+    stages = counts.instances_by_stage(db)
+    held, reasons = counts.held_keys(db)
     yield _metric("revision", "The revision of the latest event.", [({}, db.revision)])
     yield _metric(
         "instances",
@@ -121,7 +122,7 @@ def _approvals(db: Snapshot, who: Principal) -> Iterator[Metric]:
         "From a VM's creation to the broker's own approval of its key, in the last hour.",
         [
             ({"source": name, "quantile": str(rank)}, seconds[math.ceil(rank * len(seconds)) - 1])
-            for name, seconds in figures.approval_seconds(db).items()
+            for name, seconds in counts.approval_seconds(db).items()
             if name in names
             for rank in QUANTILES
         ],

@@ -9,10 +9,10 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 
 from broker.api import auth, problems
 from broker.errors import Problem
-from broker.fleet import queries
-from broker.fleet.hub import Fleet
-from broker.fleet.instances import Address
+from broker.instances.listing import Address
 from broker.model import Principal
+from broker.runtime import queries
+from broker.runtime.runtime import Fleet
 from broker.store.transaction import Snapshot
 
 T = TypeVar("T")

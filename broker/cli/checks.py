@@ -10,7 +10,7 @@ from broker.api import server
 from broker.cli import db, terminal
 from broker.config import Settings, Source
 from broker.errors import CannotStart, Problem
-from broker.fleet import why
+from broker.instances import why
 from broker.model import RUNNING, STATUS_ATTRIBUTE, Facts
 from broker.pollers.compute import Compute, ComputeError, NoSuchInstance, Oversized
 from broker.pollers.replies import Listed

@@ -117,7 +117,7 @@ def _free_port(host: str) -> int:
 
 
 def _admit_visitor(settings: "Settings") -> tuple[str, str]:
-    from broker.fleet import sessions, tokens
+    from broker.auth import sessions, tokens
     from broker.store.database import Database
 
     with Database(settings) as database, database.write() as tx:

@@ -43,7 +43,7 @@ def create(
     """
     from pydantic import ValidationError
 
-    from broker.fleet import tokens
+    from broker.auth import tokens
 
     try:
         new = tokens.NewToken(
@@ -66,7 +66,7 @@ def create(
 @options.as_json
 def list_tokens(config: Path | None, as_json: bool) -> None:
     """List the tokens, without their secrets."""
-    from broker.fleet import tokens
+    from broker.auth import tokens
 
     with db.opened(config) as database, database.read() as snapshot:
         found = tokens.describe(snapshot, tokens.OWNER)
@@ -95,7 +95,7 @@ def list_tokens(config: Path | None, as_json: bool) -> None:
 @options.config
 def revoke(name: str, config: Path | None) -> None:
     """Revoke a token. It fails on every replica within a second."""
-    from broker.fleet import tokens
+    from broker.auth import tokens
 
     with db.opened(config) as database, database.write() as tx:
         tokens.revoke(tx, tokens.OWNER, terminal.safe(name))

@@ -3,12 +3,11 @@
 import asyncio
 from typing import Any
 
-from broker.fleet.batcher import Batcher
-from broker.fleet.leadership import Tenure
-from broker.fleet.news import News
-from broker.fleet.webhooks import endpoints
-from broker.hooks import outbox
-from broker.hooks.courier import Courier
+from broker.hooks import endpoints, outbox
+from broker.hooks.worker import Courier
+from broker.runtime.batcher import Batcher
+from broker.runtime.changes import News
+from broker.runtime.jobs import Tenure
 
 
 class Dispatcher:

@@ -13,10 +13,9 @@ import structlog
 from sqlalchemy import select
 
 from broker.errors import Problem
-from broker.fleet import events
-from broker.fleet.webhooks import attempts, endpoints
-from broker.fleet.webhooks.sender import Message, Outcome
-from broker.hooks import retries
+from broker.events import feed
+from broker.hooks import attempts, endpoints, retries
+from broker.hooks.sender import Message, Outcome
 from broker.model import Principal, Scope
 from broker.store.tables import Endpoint, EndpointState
 from broker.store.transaction import Snapshot, Transaction
@@ -64,8 +63,8 @@ def next_round(db: Snapshot, endpoint_id: str) -> Round | None:
         return Round(endpoint, end=endpoint.cursor, obstacle=gone.detail)
     projects = None if endpoint.projects is None else frozenset(endpoint.projects)
     reader = Principal(endpoint.id, Scope.READ, projects)
-    wanted = events.EventFilter(types=endpoint.types, source=endpoint.sources)
-    batch = events.read(db, reader, wanted, endpoint.cursor, ROUND_SIZE)
+    wanted = feed.EventFilter(types=endpoint.types, source=endpoint.sources)
+    batch = feed.read(db, reader, wanted, endpoint.cursor, ROUND_SIZE)
     messages = [
         Message(e.id, orjson.loads(e.body)["type"], e.revision, e.body) for e in batch.events
     ]

@@ -5,7 +5,7 @@ from collections import Counter, deque
 from enum import IntEnum
 from typing import Any
 
-from broker.fleet.sources import Spending
+from broker.instances.sources import Spending
 
 # Calls reach Google a little unevenly, so a minute is counted slightly long.
 WINDOW_MINUTES = 61 / 60

@@ -7,16 +7,16 @@ from typing import Any, TypeVar
 
 import structlog
 
-from broker.fleet import source_health
-from broker.fleet.leadership import RENEW_SECONDS, Tenure
+from broker.instances import source_health
 from broker.pollers import faults
 from broker.pollers.budget import Budget
+from broker.pollers.call_queue import Lane
 from broker.pollers.clock import clock
 from broker.pollers.compute import Compute, ComputeError
-from broker.pollers.demand import Demand
 from broker.pollers.health import Health
-from broker.pollers.lane import Lane
+from broker.pollers.open_requests import Demand
 from broker.pollers.recent_reads import RecentReads
+from broker.runtime.jobs import RENEW_SECONDS, Tenure
 from broker.store.leases import ABANDONED_AT
 
 T = TypeVar("T")

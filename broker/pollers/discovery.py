@@ -4,16 +4,16 @@ import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 
-from broker.fleet import source_health
+from broker.instances import source_health
 from broker.pollers import faults
 from broker.pollers.budget import Tier
 from broker.pollers.clock import clock
 from broker.pollers.compute import ComputeError
 from broker.pollers.context import LISTINGS, Context
+from broker.pollers.known_vms import Roster
 from broker.pollers.lookups import Lookups
 from broker.pollers.replies import Listed, Page
-from broker.pollers.roster import Roster
-from broker.pollers.targets import Target
+from broker.pollers.schedule import Target
 
 # Fetching a page in full costs far more than a `get`, so a few changes are looked up one by one.
 LOOKUPS_A_PAGE = 3

@@ -7,7 +7,7 @@ from broker.pollers.budget import Tier
 from broker.pollers.clock import clock
 from broker.pollers.compute import ComputeError
 from broker.pollers.context import Context
-from broker.pollers.roster import Roster
+from broker.pollers.known_vms import Roster
 
 
 class Lookups:

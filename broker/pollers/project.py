@@ -8,19 +8,20 @@ from typing import Any
 
 from apscheduler.schedulers.asyncio import AsyncIOScheduler
 
-from broker.fleet import asks, housekeeping, source_health, tracking
-from broker.fleet.asks import Answer, Ask, Question
-from broker.fleet.leadership import Tenure
+from broker.instances import source_health, tracking
 from broker.model import instance_ref
 from broker.pollers.budget import Tier
 from broker.pollers.clock import clock
 from broker.pollers.compute import Compute
 from broker.pollers.context import Context
-from broker.pollers.demand import Demand
 from broker.pollers.discovery import Discovery
 from broker.pollers.health import Health
-from broker.pollers.targets import Target
-from broker.pollers.visits import Visits
+from broker.pollers.open_requests import Demand
+from broker.pollers.reader import Visits
+from broker.pollers.schedule import Target
+from broker.runtime import housekeeping, poll_requests
+from broker.runtime.jobs import Tenure
+from broker.runtime.poll_requests import Answer, Ask, Question
 
 TIDY_SECONDS = 2
 
@@ -46,7 +47,7 @@ class ProjectPoller:
                 stack.enter_context(fleet.listening(lambda news: self._take_asks(news.asked)))
                 self._every(stack, context.settings.compute.list_seconds, context.listing_due.set)
                 self._every(stack, TIDY_SECONDS, self._tidy)
-                self._take_asks(await fleet.read(asks.load, project=context.project))
+                self._take_asks(await fleet.read(poll_requests.load, project=context.project))
                 await Discovery(context, self._roster, self._visits.lookups).run()
 
     def handover(self) -> dict[str, Any]:
@@ -121,4 +122,4 @@ class ProjectPoller:
 
     async def _send_answers(self) -> None:
         answers, self._answers = self._answers, {}
-        await self._context.tenure.write(asks.answer, answers)
+        await self._context.tenure.write(poll_requests.answer, answers)

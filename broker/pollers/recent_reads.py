@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from broker.fleet.leadership import RENEW_SECONDS
 from broker.pollers.budget import WINDOW_MINUTES
-from broker.pollers.targets import EARLY_READS_A_MINUTE, REGULAR_READS_A_MINUTE, Target
+from broker.pollers.schedule import EARLY_READS_A_MINUTE, REGULAR_READS_A_MINUTE, Target
+from broker.runtime.jobs import RENEW_SECONDS
 from broker.store.leases import ABANDONED_AT
 
 

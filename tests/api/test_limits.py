@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from broker.fleet import keys, tokens
+from broker.auth import tokens
+from broker.keys import listing
 from broker.store.database import Database
 from tests.support.broker import KEY, STATUS, eventually, new_key, on_both_databases
 
@@ -118,8 +119,8 @@ def test_a_revoked_key_is_listed_for_ninety_days(broker, boot, cloud):
     def listed_after(days):
         then = datetime.now(UTC) + timedelta(days=days)
         with Database(settings, lambda: then) as database, database.read() as db:
-            listing = keys.listing(db, tokens.OWNER, keys.KeyListing(state=["revoked"]))
-            return [key["fingerprint"] for key in listing["keys"]]
+            found = listing.page(db, tokens.OWNER, listing.KeyListing(state=["revoked"]))
+            return [key["fingerprint"] for key in found["keys"]]
 
     assert listed_after(89) == [revoked["fingerprint"]]
     assert listed_after(91) == []

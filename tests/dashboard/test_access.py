@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from broker.fleet import sessions, tokens
+from broker.auth import sessions, tokens
 from tests.support.broker import KEY, SOURCE, STATUS, eventually, new_key, on_both_databases
 
 PAGES = ("/", "/review", "/sources", "/events", "/webhooks", "/tokens")

@@ -3,7 +3,7 @@ from typing import NamedTuple
 
 import pytest
 
-from broker.fleet.overview import index
+from broker.dashboard.queries import index
 
 
 class Entry(NamedTuple):

@@ -20,8 +20,8 @@ RUN = r"(export )?(BROKER_\w+=|broker |curl |grep |mkdir )|(sudo|docker compose 
 NOT_RUN = {
     r"make ": "it starts these tests, or the demo that tests/cli runs",
     r"python3 -m venv |\S*pip install ": "tests/cli/test_installed.py installs the package",
-    r"(\w+=\w+ )?docker |\(umask .* > \.env\)": "needs Docker; tests/operations checks its files",
-    r"useradd |install |systemctl ": "changes the host; tests/operations checks the unit",
+    r"(\w+=\w+ )?docker |\(umask .* > \.env\)": "needs Docker; tests/deploy checks its files",
+    r"useradd |install |systemctl ": "changes the host; tests/deploy checks the unit",
     r"salt(-call|-key)? ": "Salt's own; tests/salt has real masters and minions",
     r"rm -rf /etc/salt/": "deletes the host's files",
 }

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from broker.errors import Problem
-from broker.fleet.webhooks import destinations
+from broker.hooks import destinations
 from tests.hooks.endpoints import Hook
 from tests.support.broker import eventually
 from tests.support.receiver import emit

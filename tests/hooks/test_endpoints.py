@@ -1,6 +1,6 @@
 """What operators can do to endpoints, and what tokens can see of them."""
 
-from broker.fleet.webhooks import attempts, endpoints
+from broker.hooks import attempts, endpoints
 from tests.hooks.endpoints import DATABASES, OTHER, TWO_PROJECTS, Hook, prune
 from tests.support.broker import PROJECT, on_both_databases
 from tests.support.receiver import LOOPBACK, answer, emit

@@ -7,7 +7,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from broker.fleet.webhooks import sender
+from broker.hooks import sender
 from tests.hooks.endpoints import Hook
 from tests.support.receiver import answer, emit, hang, stream
 

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from broker.config import Compute, Source
-from broker.fleet.tracking import Tracked
+from broker.instances.tracking import Tracked
 from broker.pollers.budget import Budget, Tier
-from broker.pollers.targets import Target, next_read
+from broker.pollers.schedule import Target, next_read
 from tests.support.broker import SOURCE
 
 NOW = 1_800_000_000.0

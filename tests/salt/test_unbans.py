@@ -2,7 +2,9 @@
 
 from datetime import UTC, datetime, timedelta
 
-from broker.fleet import acts, instances, tokens
+from broker.auth import tokens
+from broker.instances import listing
+from broker.keys import actions
 from broker.model import Act
 from broker.salt.bootstrap_broker import KEY_EVENTS, Decision, apply, decisions_in
 from tests.support.broker import KEY, SOURCE, new_key, on_both_databases
@@ -41,10 +43,10 @@ def test_bans_and_unbans_keep_their_order_when_the_clock_steps_back(broker, boot
     broker.act(other, "reject", fingerprint)
 
     def act(vm, what, hours):
-        address = instances.Address(vm.project, vm.zone, vm.instance_id)
+        address = listing.Address(vm.project, vm.zone, vm.instance_id)
         with broker.open_database() as database, database.write() as tx:
             tx.now = datetime.now(UTC) + timedelta(hours=hours)
-            return acts.act(tx, tokens.OWNER, address, what, fingerprint)
+            return actions.act(tx, tokens.OWNER, address, what, fingerprint)
 
     ban = Decision.of(act(one, Act.BAN, hours=3))
     unban = next(decisions_in(act(other, Act.UNBAN, hours=2)))

@@ -19,7 +19,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ed25519
 
 from broker import config
-from broker.fleet import tokens
+from broker.auth import tokens
 from broker.store.database import Database
 
 PROJECT = "acme-prod"

@@ -10,8 +10,9 @@ from broker.api import problems, routing
 from broker.api.auth import Reader
 from broker.api.cache import InstanceCache
 from broker.api.routing import INSTANCE, AddressInPath, Json, TheFleet
-from broker.fleet import instances, queries, views, why
-from broker.fleet.prompts import Prompts
+from broker.instances import listing, views, why
+from broker.instances.refresh import Prompts
+from broker.runtime import queries
 
 router = routing.router("Instances")
 
@@ -38,12 +39,12 @@ async def get_instance(request: Request, who: Reader, address: AddressInPath) ->
     return Json(await cache.load(who, address))
 
 
-@router.get("/instances", response_model=instances.InstanceList)
+@router.get("/instances", response_model=listing.InstanceList)
 async def list_instances(
-    fleet: TheFleet, who: Reader, wanted: Annotated[instances.InstanceListing, Query()]
+    fleet: TheFleet, who: Reader, wanted: Annotated[listing.InstanceListing, Query()]
 ) -> Response:
     """The VMs that exist."""
-    return Json(await fleet.read(routing.render_list, instances.listing, who, wanted, "instances"))
+    return Json(await fleet.read(routing.render_list, listing.page, who, wanted, "instances"))
 
 
 @router.get(INSTANCE + "/attributes/{namespace}/{key}", response_class=PlainTextResponse)
@@ -55,7 +56,7 @@ async def get_attribute(
     key: Annotated[queries.Text, Path()],
 ) -> str:
     """One value, byte for byte as the guest published it."""
-    return await fleet.read(instances.attribute, who, address, f"{namespace}/{key}")
+    return await fleet.read(listing.attribute, who, address, f"{namespace}/{key}")
 
 
 @router.get(INSTANCE + "/why", response_model=why.Why)

@@ -9,9 +9,11 @@ from typing_extensions import TypedDict
 from broker.api import problems, routing
 from broker.api.auth import Approver, Reader
 from broker.api.routing import INSTANCE, AddressInPath, Json, TheFleet
-from broker.fleet import acts, adoption, keys, queries, views
-from broker.fleet.acts import KeyAddress
+from broker.instances import views
+from broker.keys import actions, adoption, listing
+from broker.keys.actions import KeyAddress
 from broker.model import Act, Reason
+from broker.runtime import queries
 
 router = routing.router("Keys")
 
@@ -28,7 +30,7 @@ class ManyKeys(queries.Request):
 
 
 class Outcomes(TypedDict):
-    keys: list[acts.Outcome]
+    keys: list[actions.Outcome]
 
 
 class Adoption(queries.Request):
@@ -43,12 +45,12 @@ class Comparisons(TypedDict):
     keys: list[adoption.Comparison]
 
 
-@router.get("/keys", response_model=keys.KeyList)
+@router.get("/keys", response_model=listing.KeyList)
 async def list_keys(
-    fleet: TheFleet, who: Reader, wanted: Annotated[keys.KeyListing, Query()]
+    fleet: TheFleet, who: Reader, wanted: Annotated[listing.KeyListing, Query()]
 ) -> Response:
     """Approved keys, unless `state` says otherwise."""
-    return Json(await fleet.read(routing.render_list, keys.listing, who, wanted, "keys"))
+    return Json(await fleet.read(routing.render_list, listing.page, who, wanted, "keys"))
 
 
 @router.post(
@@ -60,13 +62,13 @@ async def act_on_key(
     fleet: TheFleet, who: Approver, address: AddressInPath, act: Act, key: NamedKey
 ) -> Response:
     """Approve, reject, ban or unban one key. Scope `approve`."""
-    return Json(await fleet.write(acts.act, who, address, act, key.fingerprint))
+    return Json(await fleet.write(actions.act, who, address, act, key.fingerprint))
 
 
 @router.post("/keys/{act}", response_model=Outcomes)
 async def act_on_keys(fleet: TheFleet, who: Approver, act: Act, many: ManyKeys) -> Response:
     """The same for many keys, skipping those that the rules refuse. Scope `approve`."""
-    return Json({"keys": await acts.act_on_many(fleet, who, act, many.keys, many.waive)})
+    return Json({"keys": await actions.act_on_many(fleet, who, act, many.keys, many.waive)})
 
 
 @router.post("/adoptions", response_model=Comparisons)

@@ -6,7 +6,9 @@ from typing_extensions import TypedDict
 from broker.api import problems, routing
 from broker.api.auth import Admin, Reader, SaltMaster
 from broker.api.routing import Json, NoFilters, TheFleet
-from broker.fleet import masters, queries, sources
+from broker.instances import sources
+from broker.minions import masters
+from broker.runtime import queries
 
 router = routing.router("Sources and masters")
 

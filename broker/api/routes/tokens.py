@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 from broker.api import problems, routing
 from broker.api.auth import Admin
 from broker.api.routing import Json, NoFilters, TheFleet
-from broker.fleet import tokens
+from broker.auth import tokens
 
 router = routing.router("Tokens")
 

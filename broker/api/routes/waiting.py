@@ -9,17 +9,17 @@ from typing_extensions import TypedDict
 from broker.api import problems, routing
 from broker.api.auth import Reader
 from broker.api.routing import Json, TheFleet
-from broker.fleet import events
-from broker.fleet.waiting.request import WaitRequest
-from broker.fleet.waiting.room import WaitingRoom
-from broker.fleet.waiting.verdict import Ready
+from broker.events import feed
+from broker.waits.open_waits import WaitingRoom
+from broker.waits.request import WaitRequest
+from broker.waits.result import Ready
 
 router = routing.router("Waiting")
 
 
 class Feed(TypedDict):
     revision: int
-    events: list[events.EventView]
+    events: list[feed.EventView]
 
 
 @router.get(
@@ -46,10 +46,10 @@ async def wait(request: Request, who: Reader, wanted: Annotated[WaitRequest, Que
     responses=problems.documented({410: "`after` is older than the history kept, or ahead of it"}),
 )
 async def follow_events(
-    request: Request, fleet: TheFleet, who: Reader, wanted: Annotated[events.FeedRequest, Query()]
+    request: Request, fleet: TheFleet, who: Reader, wanted: Annotated[feed.FeedRequest, Query()]
 ) -> Response:
     """The events after a revision, in order. Pass the answer's `revision` as the next `after`."""
-    batch = await routing.hold(request, events.feed(fleet, who, wanted))
+    batch = await routing.hold(request, feed.feed(fleet, who, wanted))
     return Json(
         {"revision": batch.revision, "events": [orjson.Fragment(e.body) for e in batch.events]}
     )

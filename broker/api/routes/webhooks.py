@@ -8,10 +8,10 @@ from typing_extensions import TypedDict
 from broker.api import problems, routing
 from broker.api.auth import Admin
 from broker.api.routing import Json, TheFleet
-from broker.fleet import queries
-from broker.fleet.webhooks import endpoints
-from broker.fleet.webhooks.attempts import AttemptListing, AttemptView
-from broker.fleet.webhooks.endpoints import EndpointView, WithSecret
+from broker.hooks import endpoints
+from broker.hooks.attempts import AttemptListing, AttemptView
+from broker.hooks.endpoints import EndpointView, WithSecret
+from broker.runtime import queries
 
 router = routing.router("Webhooks")
 

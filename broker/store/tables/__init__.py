@@ -2,8 +2,8 @@
 
 from broker.store.columns import Base
 from broker.store.tables.access import SignIn, Token
-from broker.store.tables.fleet import Attribute, Ban, Instance, Key, Label
 from broker.store.tables.health import Master, Outage, SourceHealth
+from broker.store.tables.instances import Attribute, Ban, Instance, Key, Label
 from broker.store.tables.log import Event, Head
 from broker.store.tables.replicas import Ask, Lease, Notice
 from broker.store.tables.webhooks import Attempt, Endpoint, EndpointState

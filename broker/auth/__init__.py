@@ -1,0 +1,1 @@
+"""Who is calling: tokens, dashboard sessions and Google identities."""

@@ -1,0 +1,42 @@
+"""All that is known of one VM, living or deleted, from one snapshot."""
+
+from typing import NamedTuple
+
+from sqlalchemy import select
+
+from broker.events import timeline
+from broker.instances import listing, views, why
+from broker.model import Principal
+from broker.store.tables import Instance, Key
+from broker.store.transaction import Snapshot
+
+NAMESAKES_SHOWN = 10
+
+
+class Dossier(NamedTuple):
+    vm: Instance
+    view: views.Instance
+    why: why.Why
+    keys: list[Key]
+    timeline: timeline.Timeline
+    namesakes: list[Instance]
+
+
+def compile_for(db: Snapshot, who: Principal, address: listing.Address) -> Dossier:
+    vm = listing.find(db, who, address, or_gone=True)
+    keys = sorted(vm.keys.values(), key=lambda key: key.first_seen_at, reverse=True)
+    namesakes = (
+        select(Instance)
+        .where(Instance.project == vm.project, Instance.name == vm.name, Instance.ref != vm.ref)
+        .where(Instance.zone == vm.zone)
+        .order_by(Instance.created_at.desc())
+        .limit(NAMESAKES_SHOWN)
+    )
+    return Dossier(
+        vm,
+        views.instance(vm, listing.attributes(db, [vm.ref])[vm.ref]),
+        why.explain(db, vm),
+        keys,
+        timeline.read(db, who, timeline.Window(vm=vm.ref)),
+        list(db.session.scalars(namesakes)),
+    )

@@ -1,0 +1,80 @@
+"""Held keys, and deciding on them in two steps: what would happen, then the act."""
+
+from itertools import groupby
+from typing import Annotated
+
+from fastapi import Form, Response
+from pydantic import AfterValidator, BaseModel, BeforeValidator
+
+from broker.dashboard import pages
+from broker.dashboard.queries import search
+from broker.dashboard.templating import counted
+from broker.keys import actions, previews
+from broker.keys.actions import KeyAddress
+from broker.model import Act, Reason, instance_ref
+
+router = pages.router()
+
+
+class Choice(BaseModel):
+    address: KeyAddress
+    # The reasons that the operator was shown. A key that has gained another since is skipped.
+    waive: frozenset[Reason]
+
+
+def _split(choice: str) -> dict[str, object]:
+    """A form names a key as `project/zone/instance id/fingerprint`, then any reasons waived."""
+    path, _, reasons = str(choice).partition(" ")
+    address = dict(zip(KeyAddress.model_fields, path.split("/", 3), strict=False))
+    return {"address": address, "waive": reasons.split()}
+
+
+class Decision(BaseModel):
+    key: list[Annotated[Choice, BeforeValidator(_split)]] = []
+    then: Annotated[str, AfterValidator(pages.local)] = "/review"
+
+
+@router.get("/review")
+async def show_held_keys(visit: pages.Reading) -> Response:
+    wanted = visit.filters(search.Search).model_copy(update={"held": True})
+    found = search.find(visit.census, visit.who, wanted)
+    return visit.show(
+        "review.html",
+        wanted=wanted,
+        found=found,
+        vms=await visit.fleet.read(search.load, found.refs),
+    )
+
+
+@router.post("/review/{act}")
+async def confirm_act(
+    visit: pages.Approving, act: Act, decision: Annotated[Decision, Form()]
+) -> Response:
+    if not decision.key:
+        return pages.go_to(decision.then, "Select at least one key first.")
+    chosen = [choice.address for choice in decision.key]
+    forecasts = await visit.fleet.read(previews.rehearse, visit.who, act, chosen)
+    return visit.show("confirm.html", act=act, forecasts=forecasts, then=decision.then)
+
+
+@router.post("/review/{act}/confirmed")
+async def carry_out_act(
+    visit: pages.Approving, act: Act, decision: Annotated[Decision, Form()]
+) -> Response:
+    outcomes = []
+    for waive, choices in groupby(decision.key, key=lambda choice: choice.waive):
+        chosen = [choice.address for choice in choices]
+        outcomes += await actions.act_on_many(visit.fleet, visit.who, act, chosen, waive)
+    refused = [
+        (instance_ref(outcome["project"], outcome["zone"], outcome["instance_id"]), outcome)
+        for outcome in outcomes
+        if not outcome["done"]
+    ]
+    summary = f"{act.done} {counted(len(outcomes) - len(refused), 'key')}."
+    if not refused:
+        return pages.go_to(decision.then, summary)
+    seen = [ref for ref, outcome in refused if visit.who.sees(outcome["project"])]
+    names = {vm.ref: vm.name for vm in await visit.fleet.read(search.load, seen)}
+    return visit.show(
+        "refused.html", summary=summary, refused=refused, names=names, then=decision.then
+    )

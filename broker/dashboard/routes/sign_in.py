@@ -1,0 +1,76 @@
+"""The pages that are open to all: the API's reference, and signing in by a token or a link."""
+
+from typing import Annotated
+
+from fastapi import Form, Request, Response
+
+from broker.api.auth import SESSION_COOKIE, Authenticator
+from broker.api.routing import TheFleet
+from broker.auth import sessions, tokens
+from broker.dashboard import pages
+from broker.errors import Problem
+
+router = pages.router()
+
+
+@router.get("/docs")
+async def show_reference(request: Request) -> Response:
+    return pages.render(request, "reference.html")
+
+
+@router.get("/favicon.ico")
+async def show_icon() -> Response:
+    """Browsers ask for this beside any answer that is no page, such as an attribute's value."""
+    return pages.go_to("/static/icon.svg")
+
+
+@router.get("/sign-in")
+async def ask_for_token(request: Request, then: str = "/") -> Response:
+    return pages.render(request, "sign_in.html", then=then, refusal=None)
+
+
+@router.post("/sign-in")
+async def sign_in(
+    request: Request,
+    fleet: TheFleet,
+    token: Annotated[str, Form()] = "",
+    then: Annotated[str, Form()] = "/",
+) -> Response:
+    authenticator: Authenticator = request.app.state.authenticator
+    token_digest = tokens.digest(token.strip())
+    if await authenticator.by_digest(token_digest) is None:
+        refusal = "This token is unknown, expired or revoked."
+        return pages.render(request, "sign_in.html", 403, then=then, refusal=refusal)
+    return _admit(request, await fleet.write(sessions.begin, token_digest), then)
+
+
+@router.get(sessions.LINK_PATH)
+async def sign_in_by_link(request: Request, fleet: TheFleet, code: str = "") -> Response:
+    try:
+        return _admit(request, await fleet.write(sessions.begin_by_link, code), "/")
+    except Problem as spent:
+        return pages.render(request, "sign_in.html", 403, then="/", refusal=spent.detail)
+
+
+@router.post("/sign-out")
+async def sign_out(request: Request, fleet: TheFleet) -> Response:
+    if secret := request.cookies.get(SESSION_COOKIE):
+        await fleet.write(sessions.end, secret)
+    response = pages.go_to("/sign-in", "You are signed out.")
+    response.delete_cookie(SESSION_COOKIE)
+    return response
+
+
+def _admit(request: Request, secret: str, then: str) -> Response:
+    # Behind a proxy that ends TLS, the browser's Origin still tells.
+    over_tls = "https" in (request.url.scheme, request.headers.get("origin", "").partition(":")[0])
+    response = pages.go_to(then)
+    response.set_cookie(
+        SESSION_COOKIE,
+        secret,
+        max_age=int(sessions.SESSION_LASTS.total_seconds()),
+        secure=over_tls,
+        httponly=True,
+        samesite="lax",  # a link from an alert should open signed in
+    )
+    return response

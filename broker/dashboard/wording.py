@@ -1,0 +1,100 @@
+"""What the pages call things. A tone picks both a colour and an icon, so neither stands alone."""
+
+from typing import Literal, NamedTuple
+
+from broker.instances.why import LinkName
+from broker.model import Act, Flag, KeyState, Reason, Scope, Stage
+
+
+class Term(NamedTuple):
+    label: str
+    tone: Literal["good", "busy", "warn", "bad", "idle"]
+
+
+STAGES = {
+    Stage.READY: Term("Ready", "good"),
+    Stage.NOT_READY: Term("Starting up", "busy"),
+    Stage.NOT_INSTALLED: Term("Awaiting master", "busy"),
+    Stage.NO_KEY: Term("No key yet", "idle"),
+    Stage.NOT_APPROVED: Term("Not approved", "warn"),
+    Stage.FAILED: Term("Failed", "bad"),
+    Stage.ATTRIBUTES_DISABLED: Term("Attributes off", "bad"),
+    Stage.NOT_SELECTED: Term("Not selected", "idle"),
+}
+KEY_STATES = {
+    KeyState.APPROVED: Term("Approved", "good"),
+    KeyState.HELD: Term("Held", "warn"),
+    KeyState.REJECTED: Term("Rejected", "bad"),
+    KeyState.REVOKED: Term("Revoked", "idle"),
+}
+HEALTHS = {
+    "ok": Term("Healthy", "good"),
+    "starting": Term("Starting", "busy"),
+    "degraded": Term("Degraded", "warn"),
+    "stale": Term("Stale", "warn"),
+    "failing": Term("Failing", "bad"),
+}
+FLAGS = {
+    Flag.LEFT_SOURCE: Term("Left its source", "idle"),
+    Flag.UNWATCHED: Term("Unwatched", "idle"),
+    Flag.OVERSIZED: Term("Oversized", "warn"),
+    Flag.PRIVATE_KEY: Term("Private key", "bad"),
+    Flag.INVALID_NAME: Term("Odd attribute name", "warn"),
+}
+FLAG_MEANINGS = {
+    Flag.LEFT_SOURCE: "It no longer has its source's labels.",
+    Flag.UNWATCHED: "Its source is no longer in the settings.",
+    Flag.OVERSIZED: "It published over 1,000 values or 4 MiB; only its key and status are read.",
+    Flag.PRIVATE_KEY: "It published a private key. The broker did not store it; replace that key.",
+    Flag.INVALID_NAME: "It published an attribute whose name is unusable, so that is not stored.",
+}
+FLAG_TROUBLES = {
+    Flag.PRIVATE_KEY: "published a private key",
+    Flag.OVERSIZED: "published more than the broker stores",
+    Flag.INVALID_NAME: "published an attribute with an unusable name",
+}
+REASONS = {
+    Reason.INVALID_KEY: "Invalid key",
+    Reason.BANNED: "Banned",
+    Reason.KEY_CHANGED: "Key changed",
+    Reason.SERVICE_ACCOUNT: "Unlisted service account",
+    Reason.TOO_LATE: "Published late",
+    Reason.ID_TAKEN: "Minion id taken",
+    Reason.OTHER_SOURCE: "Other source",
+    Reason.DUPLICATE_KEY: "Duplicate key",
+}
+BROKEN_LINKS: dict[LinkName, str] = {
+    "selected": "Not selected by a source",
+    "attributes_enabled": "Guest attributes off",
+    "key_published": "No key published",
+    "approved": "No key approved",
+    "installed": "Not installed on a master",
+    "ready": "Not ready",
+}
+CONSEQUENCES = {
+    Act.APPROVE: (
+        "Masters install an approved key within seconds. "
+        "Whoever holds its private half then gets that minion's pillar and jobs."
+    ),
+    Act.REJECT: "A rejected key stays out until an operator approves it. The VM keeps running.",
+    Act.BAN: "A banned key can't be approved for any VM, in any project, until the ban is lifted.",
+    Act.UNBAN: (
+        "A held key is judged afresh, and approved if nothing else stands against it. "
+        "A revoked key stays revoked."
+    ),
+}
+SCOPES = {
+    Scope.READ: "reads and waits, for Terraform",
+    Scope.SALT: "also reports as a master",
+    Scope.APPROVE: "also decides on keys",
+    Scope.ADMIN: "also manages tokens and webhooks",
+}
+EVENT_TONES = {
+    "key.approved": "good",
+    "key.held": "warn",
+    "key.rejected": "bad",
+    "key.banned": "bad",
+    "source.failing": "bad",
+    "source.recovered": "good",
+    "instance.discovered": "busy",
+}

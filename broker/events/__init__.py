@@ -1,0 +1,1 @@
+"""The event log, as a feed for programs and a timeline for people."""

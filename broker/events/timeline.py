@@ -1,0 +1,41 @@
+"""The event log as a person reads it: newest first."""
+
+from typing import NamedTuple
+
+import orjson
+from sqlalchemy import select
+
+from broker.events.feed import EventView
+from broker.model import EventType, Principal
+from broker.runtime import queries
+from broker.store.tables import Event
+from broker.store.transaction import Snapshot
+
+PAGE_SIZE = 50
+
+
+class Window(queries.Request):
+    type: EventType | None = None
+    source: queries.Text | None = None
+    vm: queries.Text | None = None
+    """An instance's ref."""
+    before: queries.Revision | None = None
+
+
+class Timeline(NamedTuple):
+    events: list[EventView]
+    # The `before` of the next page, if there is one.
+    older: int | None
+
+
+def read(db: Snapshot, who: Principal, window: Window) -> Timeline:
+    query = select(Event.body).where(queries.seen_by(who, Event.project))
+    asked = {Event.type: window.type, Event.source: window.source, Event.ref: window.vm}
+    for column, wanted in asked.items():
+        if wanted is not None:
+            query = query.where(column == wanted)
+    if window.before is not None:
+        query = query.where(Event.revision < window.before)
+    bodies = db.session.scalars(query.order_by(Event.revision.desc()).limit(PAGE_SIZE + 1)).all()
+    events = [orjson.loads(body) for body in bodies[:PAGE_SIZE]]
+    return Timeline(events, events[-1]["revision"] if len(bodies) > PAGE_SIZE else None)

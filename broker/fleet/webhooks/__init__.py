@@ -1,1 +1,0 @@
-"""Webhook endpoints, and sending to one. `broker.hooks` decides what is sent, and when."""

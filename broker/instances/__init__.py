@@ -1,0 +1,1 @@
+"""VMs: recording what the pollers saw, listing them, and explaining why one is not ready."""

@@ -1,0 +1,153 @@
+"""Finds and lists instances, always within what the caller may see."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic import Field
+from sqlalchemy import ColumnElement, Select, select
+from typing_extensions import TypedDict
+
+from broker.errors import Problem
+from broker.instances import views
+from broker.model import Principal, Stage, instance_ref
+from broker.runtime import queries
+from broker.store.tables import Attribute, Instance, Label
+from broker.store.transaction import Snapshot
+
+Query = TypeVar("Query", bound=Select[*tuple[Any, ...]])
+
+ORDER = (Instance.project, Instance.zone, Instance.name, Instance.instance_id)
+# At most so many matches are fetched by their refs, and sorted afterwards.
+FEW = 500
+
+_SHOWN = {"ref", "source_flag", "read_flags", *views.Instance.__annotations__}
+_SELECT_SHOWN = select(*(column for column in Instance.__table__.c if column.key in _SHOWN))
+
+
+class Address(NamedTuple):
+    project: str
+    zone: str
+    # A name, or an instance id.
+    handle: str
+
+
+class InstanceFilter(queries.Request):
+    project: queries.Project | None = None
+    zone: queries.Name | None = None
+    name: queries.Name | None = None
+    label: tuple[queries.Label, ...] = Field((), max_length=64)
+    """`key=value`, or `key=*` for any value. Repeatable; all must match."""
+    group: queries.Name | None = None
+    template: queries.Name | None = None
+    source: queries.Text | None = None
+    minion_id: queries.MinionId | None = None
+    stage: tuple[Stage, ...] = ()
+    """Repeatable; any may match."""
+
+    def narrow(self, query: Query, who: Principal) -> Query:
+        """To the VMs that exist, match, and may be seen."""
+        query = query.where(Instance.gone_at.is_(None), queries.seen_by(who, Instance.project))
+        for field in ("project", "zone", "name", "group", "template", "source", "minion_id"):
+            if (wanted := getattr(self, field)) is not None:
+                query = query.where(getattr(Instance, field) == wanted)
+        query = query.where(*map(Instance.label_index.any, self._label_matches()))
+        return query.where(Instance.stage.in_(self.stage)) if self.stage else query
+
+    def candidates(self, db: Snapshot) -> Sequence[str] | None:
+        """The VMs with a rare label or stage. SQLite can't tell that it is rare, and reads all."""
+        probes = [select(Label.ref).where(match) for match in self._label_matches()]
+        if self.stage:
+            existing = select(Instance.ref).where(Instance.gone_at.is_(None))
+            probes.append(existing.where(Instance.stage.in_(self.stage)))
+        found = (db.session.scalars(probe.limit(FEW + 1)).all() for probe in probes)
+        return next((refs for refs in found if len(refs) <= FEW), None)
+
+    def _label_matches(self) -> list[ColumnElement[bool]]:
+        return [
+            Label.key == key if value == "*" else (Label.key == key) & (Label.value == value)
+            for key, _, value in (label.partition("=") for label in self.label)
+        ]
+
+
+class InstanceListing(queries.Paging, InstanceFilter):
+    pass
+
+
+class InstanceList(TypedDict):
+    revision: int
+    instances: list[views.Instance]
+    next: str | None
+
+
+def find(db: Snapshot, who: Principal, address: Address, *, or_gone: bool = False) -> Instance:
+    project, zone, handle = address
+    named = (Instance.project == project) & (Instance.zone == zone) & (Instance.name == handle)
+    # Until its deletion is confirmed, a VM can share its name with its successor.
+    vm = db.session.scalar(
+        select(Instance)
+        .where(Instance.ref == instance_ref(*address) if handle.isdigit() else named)
+        .order_by(Instance.gone_at.is_not(None), Instance.created_at.desc())
+        .limit(1)
+    )
+    if vm is None or not who.sees(project):
+        detail = (
+            f"No VM {'/'.join(address)} is known. Check its labels, or try `broker why {handle}`."
+        )
+        raise Problem(404, "unknown_instance", detail)
+    if vm.gone_at and not or_gone:
+        raise Problem(404, "instance_gone", f"The VM {'/'.join(address)} was deleted.")
+    return vm
+
+
+def get(db: Snapshot, who: Principal, address: Address) -> views.Instance:
+    vm = find(db, who, address)
+    return _shown(db, [vm])[vm.ref]
+
+
+def attribute(db: Snapshot, who: Principal, address: Address, path: str) -> str:
+    row = db.session.get(Attribute, (find(db, who, address).ref, path))
+    if row is None:
+        detail = f"The VM has not published {path}. To wait for it, use /v1/wait."
+        raise Problem(404, "unknown_attribute", detail)
+    return row.value
+
+
+def by_ref(db: Snapshot, refs: Sequence[str]) -> dict[str, views.Instance]:
+    """Those that exist."""
+    query = _SELECT_SHOWN.where(Instance.ref.in_(refs), Instance.gone_at.is_(None))
+    return _shown(db, queries.records(db, query))
+
+
+def page(db: Snapshot, who: Principal, wanted: InstanceListing) -> InstanceList:
+    query = wanted.narrow(_SELECT_SHOWN, who)
+    if (refs := wanted.candidates(db)) is not None:
+        query = query.where(Instance.ref.in_(refs))
+    found, more = wanted.cut(queries.records(db, wanted.page(query, *ORDER)))
+    return {
+        "revision": db.revision,
+        "instances": list(_shown(db, found).values()),
+        "next": queries.cursor_at(found[-1], *ORDER) if more else None,
+    }
+
+
+def _shown(db: Snapshot, vms: Sequence[Any]) -> dict[str, views.Instance]:
+    published = attributes(db, [vm.ref for vm in vms])
+    return {vm.ref: views.instance(vm, published[vm.ref]) for vm in vms}
+
+
+def attributes(
+    db: Snapshot, refs: Sequence[str], path: str = ""
+) -> dict[str, views.GuestAttributes]:
+    """All of each VM's attributes, or those of one `namespace/`, or the one at `namespace/key`."""
+    query = select(Attribute.ref, Attribute.path, Attribute.value)
+    if path.endswith("/"):
+        query = query.where(Attribute.path >= path, Attribute.path < path[:-1] + "0")  # "/" + 1
+    elif path:
+        query = query.where(Attribute.path == path)
+    found = defaultdict(list)
+    for chunk in queries.chunks(refs):
+        rows = db.session.connection().execute(query.where(Attribute.ref.in_(chunk)))
+        for ref, at, value in rows.all():
+            found[ref].append((at, value))
+    return {ref: views.nest(found[ref]) for ref in refs}

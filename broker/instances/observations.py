@@ -1,0 +1,181 @@
+"""Records what the pollers saw. Seeing the same again changes nothing and emits nothing."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from datetime import datetime
+from functools import partial
+
+from sqlalchemy import select
+from sqlalchemy.orm import selectinload
+
+from broker import pem
+from broker.instances import outages, views, why
+from broker.instances.tracking import Tracked
+from broker.keys import decisions, trust
+from broker.model import STATUS_ATTRIBUTE, EventType, Facts, Flag, KeyState, Reading, Stage
+from broker.store.tables import Attribute, Instance, Label
+from broker.store.transaction import Transaction
+
+MAX_VALUE_IN_EVENT = 4096
+MAX_GUEST_STATUS = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class Observation:
+    """With only a `ref`, it has the VM placed and judged again under the present settings."""
+
+    ref: str
+    facts: Facts | None = None
+    # From a `get`. A listing can lag, so only this brings back a VM that was taken for gone.
+    direct: bool = False
+    gone: bool = False
+    # When a good read began. `reading` is set if it found a change, confirmed as this VM's.
+    read_at: datetime | None = None
+    reading: Reading | None = None
+    read_fault: str | None = None
+
+
+def record(tx: Transaction, observations: Sequence[Observation]) -> list[Tracked | None]:
+    """Returns how each VM now stands, or None for one that is gone or was never selected."""
+    query = select(Instance).where(Instance.ref.in_({seen.ref for seen in observations}))
+    known = {vm.ref: vm for vm in tx.session.scalars(query.options(selectinload(Instance.keys)))}
+    return [_record(tx, known, seen) for seen in observations]
+
+
+def _record(tx: Transaction, known: dict[str, Instance], seen: Observation) -> Tracked | None:
+    vm = known.get(seen.ref)
+    if vm is None:
+        if not (seen.facts and tx.settings.source_for(seen.facts.project, seen.facts.labels)):
+            return None
+        vm = known[seen.ref] = Instance(
+            ref=seen.ref, source="", stage=Stage.NOT_SELECTED, read_flags=[], keys={}
+        )
+        before = None
+    elif vm.gone_at is None:
+        before = views.description(vm)
+        tx.touched(vm.ref)
+    elif seen.direct:
+        before, vm.gone_at = None, None
+    else:
+        return None
+
+    # No query may flush a new row before it is whole.
+    with tx.session.no_autoflush:
+        if seen.facts:
+            _apply_facts(tx, vm, seen.facts)
+        _place(tx, vm)
+        _note_read(tx, vm, seen)
+        tx.session.add(vm)
+
+    if seen.gone:
+        vm.gone_at = tx.now
+        _announce(tx, vm, EventType.INSTANCE_DELETED)
+    elif before != views.description(vm):
+        _announce(tx, vm, EventType.INSTANCE_UPDATED if before else EventType.INSTANCE_DISCOVERED)
+    if seen.reading and vm.selected:
+        _store_attributes(tx, vm, seen.reading)
+    _judge(tx, vm, seen.reading if vm.selected else None)
+    return None if seen.gone else Tracked.of(vm, _has_pinned_key(vm))
+
+
+def _has_pinned_key(vm: Instance) -> bool:
+    return any(key.pinned for key in vm.keys.values())
+
+
+def _announce(tx: Transaction, vm: Instance, kind: EventType) -> None:
+    tx.emit(kind, views.description(vm), vm.ref)
+    tx.changed(vm)
+
+
+def _apply_facts(tx: Transaction, vm: Instance, facts: Facts) -> None:
+    if vm.name and vm.name != facts.name:
+        tx.changed(vm)  # for those who know it by its old name
+    if (vm.status, vm.started_at) != (facts.status, facts.started_at):
+        vm.status_since = tx.now
+    if vm.labels != facts.labels:
+        vm.label_index = [Label(key=key, value=value) for key, value in facts.labels.items()]
+    for field in fields(facts):
+        setattr(vm, field.name, getattr(facts, field.name))
+
+
+def _place(tx: Transaction, vm: Instance) -> None:
+    """A VM belongs to the first source that selects it, until an approval freezes that."""
+    selecting = tx.settings.source_for(vm.project, vm.labels)
+    own = tx.settings.source(vm.source)
+    if own and own.project != vm.project:
+        own = None
+    frozen = any(key.approved_at for key in vm.keys.values())
+    if selecting and not (frozen and own):
+        own, vm.source = selecting, selecting.name
+    if own and not frozen:
+        vm.minion_id = own.name_minion(vm.zone, vm.name, vm.instance_id)
+    vm.selected = selecting is not None
+    if own is None:
+        vm.source_flag = Flag.UNWATCHED
+    else:
+        vm.source_flag = None if own.selects(vm.labels) else Flag.LEFT_SOURCE
+
+
+def _note_read(tx: Transaction, vm: Instance, seen: Observation) -> None:
+    if seen.read_fault:
+        vm.read_fault, vm.unreadable_since = seen.read_fault, vm.unreadable_since or tx.now
+        tx.changed(vm)
+    elif seen.read_at:
+        if vm.unreadable_since and not _has_pinned_key(vm):
+            outages.add(tx, vm.source, vm.ref, vm.unreadable_since)
+        # A wait on a stopped VM goes on until it has been read since the stop.
+        if vm.unreadable_since or not vm.read_at or vm.read_at < vm.status_since:
+            tx.changed(vm)
+        vm.read_at = max(seen.read_at, vm.read_at or seen.read_at)
+        vm.read_fault = vm.unreadable_since = None
+    if seen.reading and vm.selected:
+        vm.read_digest, vm.read_flags = seen.reading.digest, sorted(seen.reading.flags)
+
+
+def _store_attributes(tx: Transaction, vm: Instance, reading: Reading) -> None:
+    query = select(Attribute).where(Attribute.ref == vm.ref)
+    if reading.only is not None:
+        query = query.where(Attribute.path.in_(reading.only))
+    stored = {row.path: row for row in tx.session.scalars(query)}
+    values = {p: v for p, v in reading.values.items() if not pem.holds_private_key(v)}
+    for path in sorted(stored.keys() | values.keys()):
+        row, value = stored.get(path), values.get(path)
+        if row and row.value == value:
+            continue
+        namespace, _, key = path.partition("/")
+        data = {**views.identity(vm), "source": vm.source, "namespace": namespace, "key": key}
+        if value is None:
+            tx.session.delete(row)
+            tx.emit(EventType.ATTRIBUTE_DELETED, data, vm.ref)
+        else:
+            row = row or Attribute(ref=vm.ref, path=path)
+            row.value = value
+            tx.session.add(row)
+            tx.emit(EventType.ATTRIBUTE_SET, {**data, **_summary(value)}, vm.ref)
+        if path == STATUS_ATTRIBUTE:
+            vm.guest_status = value and value[:MAX_GUEST_STATUS]
+        vm.published_at = tx.now
+        tx.changed(vm)
+
+
+def _summary(value: str) -> dict[str, object]:
+    raw = value.encode()
+    summary = {"size": len(raw), "sha256": hashlib.sha256(raw).hexdigest()}
+    return {**summary, "value": value} if len(raw) <= MAX_VALUE_IN_EVENT else summary
+
+
+def _judge(tx: Transaction, vm: Instance, reading: Reading | None) -> None:
+    source = tx.settings.source(vm.source)
+    text = reading.values.get(source.key_attribute) if reading and source else None
+    published = None if text is None else pem.parse(text)
+    if published and published.fingerprint not in vm.keys:
+        rule = partial(trust.publish, published=published, age_seconds=outages.watched_age(tx, vm))
+        decisions.decide(tx, vm, rule, published.digest)
+    elif any(
+        vm.gone_at or key.state is not KeyState.APPROVED or key.source != vm.source
+        for key in vm.keys.values()
+    ):
+        decisions.decide(tx, vm, trust.review)
+    else:
+        why.restage(tx, vm)  # `decide` does this itself

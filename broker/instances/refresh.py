@@ -1,0 +1,47 @@
+"""Asks the poller to read one VM now."""
+
+import re
+import uuid
+
+from sqlalchemy import select
+
+from broker.instances import sources
+from broker.model import MINION_ID_PATTERN, Principal
+from broker.runtime import poll_requests
+from broker.runtime.batcher import Batcher
+from broker.runtime.runtime import Fleet
+from broker.store.tables import Instance, Key
+from broker.store.transaction import Snapshot
+
+PROMPT_SECONDS = 60
+
+
+class Prompts:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._posts = Batcher(fleet.write, poll_requests.post)
+
+    async def by_name(self, who: Principal, project: str, zone: str, name: str) -> None:
+        sources.require_project(self._fleet.settings, who, project)
+        question = poll_requests.Question(zone, name, waiting=False)
+        await self._posts.submit(
+            poll_requests.Ask(uuid.uuid4().hex, project, question, PROMPT_SECONDS)
+        )
+
+    async def by_minion_id(self, who: Principal, minion_id: str) -> None:
+        """Anyone can knock at a master under any id, so only a VM that still needs a key counts."""
+        if not re.fullmatch(MINION_ID_PATTERN, minion_id):
+            return
+        for project, zone, name in await self._fleet.read(_lacking_a_key, minion_id):
+            if who.sees(project) and project in self._fleet.settings.projects:
+                await self.by_name(who, project, zone, name)
+
+
+def _lacking_a_key(db: Snapshot, minion_id: str) -> list[tuple[str, str, str]]:
+    query = select(Instance.project, Instance.zone, Instance.name).where(
+        Instance.minion_id == minion_id,
+        Instance.gone_at.is_(None),
+        Instance.selected,
+        ~Instance.keys.any(Key.pinned),
+    )
+    return [(project, zone, name) for project, zone, name in db.session.execute(query)]

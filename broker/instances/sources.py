@@ -1,0 +1,116 @@
+"""Each source's health, freshness and calls spent."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Annotated, Literal
+
+from pydantic import Field
+from sqlalchemy import func, select
+from typing_extensions import TypedDict
+
+from broker.config import Settings, Source
+from broker.errors import Problem
+from broker.instances import outages
+from broker.instances.views import Time
+from broker.model import Principal
+from broker.store import leases
+from broker.store.tables import Instance, Lease, SourceHealth
+from broker.store.transaction import Snapshot, iso
+
+STALE_AFTER = timedelta(minutes=1)
+
+
+class SourceFault(TypedDict):
+    call: Annotated[str, Field(examples=["list"])]
+    code: Annotated[str, Field(examples=["permission_denied"])]
+    detail: Annotated[str, Field(description="What is wrong, and how to mend it.")]
+    lasting: bool
+
+
+class Spending(TypedDict):
+    """The calls of one region. Listings count as the region `global`."""
+
+    last_minute: int
+    total: int
+    quota_errors: int
+    by_minute: Annotated[
+        list[tuple[int, int]],
+        Field(description="The last hour, as pairs of a minute's Unix time and its calls."),
+    ]
+
+
+class SourceView(TypedDict):
+    name: Annotated[str, Field(examples=["acme-prod"])]
+    project: Annotated[str, Field(examples=["acme-prod"])]
+    labels: dict[str, str]
+    service_accounts: list[str]
+    health: Literal["starting", "ok", "degraded", "stale", "failing"]
+    faults: list[SourceFault]
+    failing_since: Time | None
+    unreachable_zones: list[str]
+    listed_at: Time | None
+    instances: int
+    polled_by: Annotated[str | None, Field(description="The replica that holds the project.")]
+    calls_per_minute: Annotated[int, Field(description="The budget of each region.")]
+    calls: Annotated[dict[str, Spending], Field(description="The project's calls, by region.")]
+
+
+def visible(settings: Settings, who: Principal, names: Sequence[str] = ()) -> list[Source]:
+    """The named sources, or all that the caller sees."""
+    seen = {source.name: source for source in settings.sources if who.sees(source.project)}
+    for name in names:
+        if name not in seen:
+            detail = f"No source is called {name!r}. This token sees: {', '.join(seen) or 'none'}."
+            raise Problem(404, "unknown_source", detail)
+    return [seen[name] for name in names or seen]
+
+
+def require_project(settings: Settings, who: Principal, project: str) -> None:
+    if not (who.sees(project) and project in settings.projects):
+        raise Problem(
+            404,
+            "unknown_project",
+            f"No source that this token sees watches the project {project}. "
+            "Check the name, or add it to the broker's [[sources]].",
+        )
+
+
+def describe(db: Snapshot, who: Principal) -> list[SourceView]:
+    healths = {row.name: row for row in db.session.scalars(select(SourceHealth))}
+    held = {row.name: row for row in db.session.scalars(select(Lease))}
+    existing = select(Instance.source, func.count()).where(Instance.gone_at.is_(None))
+    counts = dict(db.session.execute(existing.group_by(Instance.source)).all())
+    described: list[SourceView] = []
+    for source in visible(db.settings, who):
+        row = healths.get(source.name) or SourceHealth(faults=[], unreachable=[])
+        lease = held.get(leases.polling(source.project))
+        described.append(
+            {
+                "name": source.name,
+                "project": source.project,
+                "labels": source.labels,
+                "service_accounts": list(source.service_accounts),
+                "health": _health(db, row),
+                "faults": [SourceFault(**fault) for fault in row.faults],  # type: ignore[typeddict-item]
+                "failing_since": iso(row.failing_since) if row.failing_since else None,
+                "unreachable_zones": row.unreachable,
+                "listed_at": iso(row.listed_at) if row.listed_at else None,
+                "instances": counts.get(source.name, 0),
+                "polled_by": lease.holder if lease and lease.expires_at > db.now else None,
+                "calls_per_minute": db.settings.compute.calls_per_minute,
+                "calls": lease.handover.get("spending", {}) if lease else {},
+            }
+        )
+    return described
+
+
+def _health(
+    db: Snapshot, row: SourceHealth
+) -> Literal["starting", "ok", "degraded", "stale", "failing"]:
+    if row.faults:
+        return "failing"
+    if row.listed_at is None:
+        return "starting"
+    if outages.is_gap(db, row.listed_at + STALE_AFTER, db.now):
+        return "stale"
+    return "degraded" if row.unreachable else "ok"

@@ -1,0 +1,232 @@
+"""The chain from a labelled VM to a working minion. Its first broken link is the VM's stage."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import Field
+from sqlalchemy import or_, select
+from typing_extensions import TypedDict
+
+from broker.config import Source
+from broker.errors import Problem
+from broker.instances import listing, sources, views
+from broker.keys import trust
+from broker.model import (
+    MINION_ID_ATTRIBUTE,
+    KeyState,
+    Principal,
+    Reason,
+    Stage,
+    has_failed,
+    is_ready,
+)
+from broker.store.tables import Attribute, Instance, Key, Master
+from broker.store.transaction import Snapshot, Transaction
+from broker.waits.members import UnapprovedKey
+
+LinkName = Literal[
+    "selected", "attributes_enabled", "key_published", "approved", "installed", "ready"
+]
+
+_STAGES: dict[LinkName, Stage] = {
+    "selected": Stage.NOT_SELECTED,
+    "attributes_enabled": Stage.ATTRIBUTES_DISABLED,
+    "key_published": Stage.NO_KEY,
+    "approved": Stage.NOT_APPROVED,
+    "installed": Stage.NOT_INSTALLED,
+    "ready": Stage.NOT_READY,
+}
+
+
+class Link(TypedDict):
+    name: LinkName
+    ok: bool
+    detail: Annotated[str, Field(examples=["The key is held. The VM published another key first."])]
+    cure: Annotated[str | None, Field(description="A command that mends it, or shows more.")]
+
+
+class Why(TypedDict):
+    instance: Annotated[views.Identity | None, Field(description="Null if no source selects it.")]
+    stage: Stage
+    links: list[Link]
+    warnings: list[str]
+
+
+def restage(tx: Transaction, vm: Instance) -> None:
+    stage = _stage(vm, _links(tx, vm, masters=()))
+    if vm.stage is not stage:
+        vm.stage = stage
+        tx.touched(vm.ref)
+
+
+def explain(db: Snapshot, vm: Instance) -> Why:
+    masters = [m for m in db.session.scalars(select(Master)) if vm.source in m.sources]
+    links = list(_links(db, vm, masters))
+    warnings = list(_warnings(db, vm, masters))
+    return {"instance": views.identity(vm), "stage": vm.stage, "links": links, "warnings": warnings}
+
+
+def explain_at(db: Snapshot, who: Principal, address: listing.Address) -> Why:
+    return explain(db, listing.find(db, who, address))
+
+
+def explain_named(db: Snapshot, who: Principal, name: str) -> Why:
+    """By VM name or minion id."""
+    query = listing.InstanceFilter().narrow(select(Instance), who)
+    found = db.session.scalars(
+        query.where(or_(Instance.name == name, Instance.minion_id == name))
+    ).all()
+    if len(found) > 1:
+        candidates = sorted(f"{vm.project}/{vm.zone}/{vm.name}" for vm in found)
+        detail = f"Several VMs answer to {name}. Name one of: {', '.join(candidates)}."
+        raise Problem(409, "ambiguous", detail, candidates=candidates)
+    if found:
+        return explain(db, found[0])
+    described = sources.describe(db, who)
+    wanted = "; ".join(f"{_labels(s['labels'])} in {s['project']}" for s in described)
+    link = _broken(
+        "selected",
+        f"No source selects a VM called {name}, as of the last listing. They select: {wanted}.",
+        f"gcloud compute instances add-labels {shlex.quote(name.partition('.')[0])} "
+        f"--labels {_labels(described[0]['labels'])} --project {described[0]['project']}"
+        if described
+        else None,
+    )
+    warnings = [f"{s['name']}: {fault['detail']}" for s in described for fault in s["faults"]]
+    return {"instance": None, "stage": Stage.NOT_SELECTED, "links": [link], "warnings": warnings}
+
+
+def enable_attributes_command(project: str, zone: str, name: str) -> str:
+    return _gcloud("add-metadata", project, zone, name, "--metadata enable-guest-attributes=TRUE")
+
+
+def relevance(key: Key | UnapprovedKey) -> tuple[bool, bool, datetime]:
+    """Of a VM's keys, the greatest is the one that explains why none is approved."""
+    return key.state is KeyState.HELD, key.pinned, key.first_seen_at
+
+
+def _stage(vm: Instance, links: Iterator[Link]) -> Stage:
+    stage = next((_STAGES[link["name"]] for link in links if not link["ok"]), Stage.READY)
+    guests_turn = stage in (Stage.NO_KEY, Stage.NOT_READY)
+    return Stage.FAILED if guests_turn and has_failed(vm.guest_status) else stage
+
+
+def _links(db: Snapshot, vm: Instance, masters: Sequence[Master]) -> Iterator[Link]:
+    source = db.settings.source(vm.source)
+    yield _selected(vm, source)
+    if vm.attributes_enabled is False:
+        cure = enable_attributes_command(vm.project, vm.zone, vm.name)
+        yield _broken("attributes_enabled", "Guest attributes are turned off.", cure)
+    elif vm.attributes_enabled or vm.published_at:
+        yield _whole("attributes_enabled", "Guest attributes are on.")
+    else:
+        yield _whole("attributes_enabled", "Compute doesn't say whether guest attributes are on.")
+    if source is None or source.key_attribute:
+        approved = next((k for k in vm.keys.values() if k.state is KeyState.APPROVED), None)
+        yield (
+            _whole("key_published", "It published a key.")
+            if vm.keys
+            else _silent("key_published", vm)
+        )
+        yield _approved(vm, approved)
+        yield _installed(vm, approved, masters)
+    yield (
+        _whole("ready", "It reports ready.") if is_ready(vm.guest_status) else _silent("ready", vm)
+    )
+
+
+def _selected(vm: Instance, source: Source | None) -> Link:
+    if source is None:
+        detail = f"Its source, {vm.source}, is no longer in the settings, and no other selects it."
+        return _broken("selected", detail, None)
+    if vm.selected:
+        return _whole("selected", f"It belongs to the source {source.name}.")
+    cure = _gcloud("add-labels", vm.project, vm.zone, vm.name, f"--labels {_labels(source.labels)}")
+    return _broken("selected", f"It lost the labels of {source.name}, so it is not read.", cure)
+
+
+def _silent(name: LinkName, vm: Instance) -> Link:
+    """A link that the guest has to make, and hasn't."""
+    console = _gcloud("get-serial-port-output", vm.project, vm.zone, vm.name)
+    if has_failed(vm.guest_status):
+        return _broken(name, f"The VM reports: {vm.guest_status}", console)
+    if vm.read_fault:
+        return _broken(name, f"It can't be read. {vm.read_fault}", "broker doctor")
+    if vm.read_at is None:
+        return _broken(name, f"It is {vm.status}, and has not been read yet.", None)
+    what = "bootstrap/status as ready" if name == "ready" else "a key"
+    detail = f"It is {vm.status}, and has not published {what}. Does it run the guest script?"
+    return _broken(name, detail, console)
+
+
+def _approved(vm: Instance, approved: Key | None) -> Link:
+    if approved:
+        return _whole("approved", f"Approved by {approved.decided_by or 'the broker'}.")
+    if not vm.keys:
+        return _broken("approved", "There is no key to approve.", None)
+    key = max(vm.keys.values(), key=relevance)
+    reasons = [Reason(reason) for reason in key.reasons]
+    if key.state is KeyState.HELD:
+        detail = f"The key is held. {trust.explain(reasons)}"
+    else:
+        detail = f"The key was {key.state} by {key.decided_by or 'the broker'}."
+    if Reason.INVALID_KEY in reasons:
+        return _broken("approved", detail, None)
+    if Reason.ID_TAKEN in reasons:
+        return _broken("approved", detail, f"broker keys list --minion-id {vm.minion_id}")
+    act = "unban" if Reason.BANNED in reasons else "approve"
+    address = f"{vm.project}/{vm.zone}/{vm.name}"
+    return _broken(
+        "approved", detail, f"broker keys {act} {address} --fingerprint {key.fingerprint}"
+    )
+
+
+def _installed(vm: Instance, approved: Key | None, masters: Sequence[Master]) -> Link:
+    if approved is None:
+        return _broken("installed", "There is no approved key to install.", None)
+    if approved.installed:
+        return _whole("installed", "A master has installed it.")
+    if not masters:
+        detail = "No master has reported for this source. Is the engine loaded?"
+        return _broken("installed", detail, "broker salt engine > bootstrap_broker.py")
+    detail = " ".join(_obstacle(master, approved) or "" for master in masters)
+    return _broken("installed", detail.strip(), "broker salt masters")
+
+
+def _obstacle(master: Master, key: Key) -> str | None:
+    if trouble := master.problem or master.conflicts.get(key.minion_id):
+        return f"On {master.name}: {trouble}"
+    return f"{master.name} has not got that far yet." if master.revision < key.revision else None
+
+
+def _warnings(db: Snapshot, vm: Instance, masters: Sequence[Master]) -> Iterator[str]:
+    claim = db.session.get(Attribute, (vm.ref, MINION_ID_ATTRIBUTE))
+    if claim and claim.value.strip() != vm.minion_id:
+        yield (
+            f"The VM says that its minion id is {claim.value.strip()[:300]}, but its key counts "
+            f"for {vm.minion_id}. Give the guest script the source's minion_id."
+        )
+    for approved in (key for key in vm.keys.values() if key.state is KeyState.APPROVED):
+        if any(key.state is KeyState.HELD for key in vm.keys.values()):
+            yield "It has published another key, which is held. The approved one stays in force."
+        if approved.installed:
+            yield from filter(None, (_obstacle(master, approved) for master in masters))
+
+
+def _whole(name: LinkName, detail: str) -> Link:
+    return {"name": name, "ok": True, "detail": detail, "cure": None}
+
+
+def _broken(name: LinkName, detail: str, cure: str | None) -> Link:
+    return {"name": name, "ok": False, "detail": detail, "cure": cure}
+
+
+def _gcloud(verb: str, project: str, zone: str, name: str, options: str = "") -> str:
+    where = f"--project {project} --zone {zone}"
+    return f"gcloud compute instances {verb} {name} {where} {options}".strip()
+
+
+def _labels(labels: dict[str, str]) -> str:
+    return ",".join(f"{key}={'true' if value == '*' else value}" for key, value in labels.items())

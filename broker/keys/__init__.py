@@ -1,0 +1,1 @@
+"""Minion keys: the trust rules, their decisions, and what operators do to keys."""

@@ -1,0 +1,136 @@
+"""Carries out operators' acts on keys."""
+
+from collections.abc import Collection, Sequence
+from datetime import datetime
+from typing import Annotated
+
+from pydantic import Field
+from sqlalchemy import select
+from typing_extensions import TypedDict
+
+from broker.errors import Problem
+from broker.instances import listing, views
+from broker.keys import decisions, project_limits, trust
+from broker.model import Act, EventType, Principal, Reason
+from broker.runtime import queries
+from broker.runtime.runtime import Fleet
+from broker.store.tables import Ban, Key
+from broker.store.transaction import Snapshot, Transaction
+
+
+class KeyAddress(queries.Request):
+    project: queries.Project
+    zone: queries.Name
+    instance_id: queries.InstanceId
+    fingerprint: queries.Fingerprint
+
+
+class Outcome(TypedDict):
+    project: str
+    zone: str
+    instance_id: str
+    fingerprint: str
+    done: bool
+    code: Annotated[str | None, Field(description="Why it was skipped.", examples=["not_waived"])]
+    detail: str | None
+
+
+def act(
+    tx: Transaction,
+    who: Principal,
+    address: listing.Address,
+    what: Act,
+    fingerprint: str,
+    waive: Collection[Reason] = tuple(Reason),
+) -> views.Key:
+    """Raises a 409, having changed nothing, if the rules refuse."""
+    vm = listing.find(tx, who, address, or_gone=True)
+    key = vm.keys.get(fingerprint)
+    if key is None:
+        raise trust.no_such_key()
+    ban = tx.session.get(Ban, key.digest or "")
+    newly_banned = what is Act.BAN and (ban is None or ban.lifted_at is not None)
+
+    def rule(case: trust.Case) -> tuple[trust.Key, ...]:
+        keys = outcome(tx, who, what, case, fingerprint, waive)
+        # Stored here, since `decide` goes on to judge other keys.
+        if newly_banned:
+            made = {"project": vm.project, "banned_at": tx.now, "banned_by": who.name}
+            tx.session.merge(Ban(digest=key.digest, **made, lifted_at=None))
+        elif ban and what is Act.UNBAN:
+            ban.lifted_at = _lifting_time(tx, key.digest)
+        return keys
+
+    decisions.decide(tx, vm, rule)
+    if newly_banned or what is Act.UNBAN:
+        kind = EventType.KEY_BANNED if what is Act.BAN else EventType.KEY_UNBANNED
+        tx.emit(kind, {**views.key(vm, key), "decided_by": who.name}, vm.ref, who.name)
+        decisions.review_holders(tx, Key.digest == key.digest)
+    return views.key(vm, key)
+
+
+def outcome(
+    db: Snapshot,
+    who: Principal,
+    what: Act,
+    case: trust.Case,
+    fingerprint: str,
+    waive: Collection[Reason] = tuple(Reason),
+) -> tuple[trust.Key, ...]:
+    """The VM's keys as an act would leave them. It stores nothing, and raises any refusal."""
+    key = trust.find(case, fingerprint)
+    match what:
+        case Act.APPROVE:
+            keys = trust.approve(case, fingerprint, who.name, waive)
+        case Act.REJECT:
+            keys = trust.reject(case, fingerprint, who.name)
+        case Act.BAN:
+            keys = trust.ban(case, fingerprint, who.name)
+        case Act.UNBAN:
+            keys = trust.unban(case, fingerprint, _lifting_time(db, key.digest))
+    project_limits.require(db, who, what, case, key)
+    return keys
+
+
+def _lifting_time(db: Snapshot, digest: str | None) -> datetime:
+    """Later than any record that has shown the ban to a master, whatever the clock says."""
+    return trust.after(db.now, *db.session.scalars(select(Key.decided_at).filter_by(digest=digest)))
+
+
+async def act_on_many(
+    fleet: Fleet, who: Principal, what: Act, keys: Sequence[KeyAddress], waive: Collection[Reason]
+) -> list[Outcome]:
+    """Skips each key that the rules refuse, or that is held for a reason which is not waived."""
+    outcomes = []
+    for some in queries.chunks(keys, decisions.AT_ONCE):
+        outcomes += await fleet.write(_act_on_each, who, what, some, waive)
+    return outcomes
+
+
+def _act_on_each(
+    tx: Transaction,
+    who: Principal,
+    what: Act,
+    keys: Sequence[KeyAddress],
+    waive: Collection[Reason],
+) -> list[Outcome]:
+    outcomes: list[Outcome] = []
+    for key in keys:
+        address = listing.Address(key.project, key.zone, key.instance_id)
+        refusal = None
+        try:
+            act(tx, who, address, what, key.fingerprint, waive)
+        except Problem as problem:
+            refusal = problem
+        outcomes.append(
+            {
+                "project": key.project,
+                "zone": key.zone,
+                "instance_id": key.instance_id,
+                "fingerprint": key.fingerprint,
+                "done": refusal is None,
+                "code": refusal.code if refusal else None,
+                "detail": refusal.detail if refusal else None,
+            }
+        )
+    return outcomes

@@ -1,0 +1,65 @@
+"""Lists keys."""
+
+from datetime import timedelta
+from typing import Literal
+
+from sqlalchemy import or_, select
+from typing_extensions import TypedDict
+
+from broker.instances import listing, sources, views
+from broker.model import KeyState, Principal
+from broker.runtime import queries
+from broker.store.tables import Instance, Key
+from broker.store.transaction import Snapshot
+
+REVOKED_LISTED_FOR = timedelta(days=90)
+
+_SHOWN = [column for column in Key.__table__.c if column.key in views.Key.__annotations__]
+
+
+class KeyListing(queries.Paging):
+    state: tuple[KeyState | Literal["all"], ...] = (KeyState.APPROVED,)
+    """Repeatable."""
+    source: tuple[queries.Text, ...] = ()
+    """Repeatable."""
+    project: queries.Project | None = None
+    zone: queries.Name | None = None
+    name: queries.Name | None = None
+    group: queries.Name | None = None
+    minion_id: queries.MinionId | None = None
+    fingerprint: queries.Fingerprint | None = None
+
+
+class KeyList(TypedDict):
+    revision: int
+    keys: list[views.Key]
+    next: str | None
+
+
+def page(db: Snapshot, who: Principal, wanted: KeyListing) -> KeyList:
+    query = (
+        select(*listing.ORDER, *_SHOWN)
+        .join_from(Instance, Key)
+        .where(queries.seen_by(who, Instance.project))
+        # A deleted VM's holds need nobody's attention; its revocation does, until masters have it.
+        .where(or_(Key.state == KeyState.REVOKED, Instance.gone_at.is_(None)))
+        .where(or_(Key.state != KeyState.REVOKED, Key.decided_at > db.now - REVOKED_LISTED_FOR))
+    )
+    if "all" not in wanted.state and KeyState.APPROVED not in wanted.state:
+        query = query.where(Key.state.in_(wanted.state))
+    elif "all" not in wanted.state:
+        # Nearly every key is approved. Put this way, SQLite doesn't sort them all for each page.
+        query = query.where(Key.state.not_in(set(KeyState) - set(wanted.state)))
+    if wanted.source:
+        sources.visible(db.settings, who, wanted.source)
+        query = query.where(Key.source.in_(wanted.source))
+    for column in (*listing.ORDER[:3], Instance.group, Key.minion_id, Key.fingerprint):
+        if (value := getattr(wanted, column.key)) is not None:
+            query = query.where(column == value)
+    order = (*listing.ORDER, Key.fingerprint)
+    rows, more = wanted.cut(queries.records(db, wanted.page(query, *order)))
+    return {
+        "revision": db.revision,
+        "keys": [views.key(row, row) for row in rows],
+        "next": queries.cursor_at(rows[-1], *order) if more else None,
+    }

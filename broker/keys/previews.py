@@ -1,0 +1,45 @@
+"""Says what an operator's act would do, by putting it to the trust rules and storing nothing."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from broker.errors import Problem
+from broker.instances import listing
+from broker.keys import actions, decisions, trust
+from broker.keys.actions import KeyAddress
+from broker.model import Act, KeyState, Principal, Reason
+from broker.store.tables import Instance
+from broker.store.transaction import Snapshot
+
+
+class Forecast(NamedTuple):
+    key: KeyAddress
+    vm: Instance
+    refusal: str | None = None
+    # The reasons to hold the key that approving it sets aside.
+    waives: tuple[Reason, ...] = ()
+    # The fingerprints of the keys that masters would install, and remove.
+    approves: tuple[str, ...] = ()
+    revokes: tuple[str, ...] = ()
+
+
+def rehearse(db: Snapshot, who: Principal, act: Act, keys: Sequence[KeyAddress]) -> list[Forecast]:
+    return [_forecast(db, who, act, key) for key in keys]
+
+
+def _forecast(db: Snapshot, who: Principal, act: Act, key: KeyAddress) -> Forecast:
+    address = listing.Address(key.project, key.zone, key.instance_id)
+    vm = listing.find(db, who, address, or_gone=True)
+    case = decisions.case(db, vm)
+    try:
+        after = _approved(actions.outcome(db, who, act, case, key.fingerprint))
+    except Problem as refusal:
+        return Forecast(key, vm, refusal.detail)
+    before = _approved(case.keys)
+    reasons = trust.reasons_to_hold(case, trust.find(case, key.fingerprint))
+    waives = reasons if act is Act.APPROVE else ()
+    return Forecast(key, vm, None, waives, tuple(after - before), tuple(before - after))
+
+
+def _approved(keys: Sequence[trust.Key]) -> set[str]:
+    return {key.fingerprint for key in keys if key.state is KeyState.APPROVED}

@@ -1,0 +1,1 @@
+"""What salt-masters report about their keys and minions."""

@@ -1,0 +1,1 @@
+"""A process's way to the database: reads, writes, following commits, leased jobs and pruning."""

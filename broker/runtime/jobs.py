@@ -1,0 +1,132 @@
+"""Runs each job on whichever replica holds its lease."""
+
+import asyncio
+import secrets
+import socket
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+
+import structlog
+
+from broker.errors import Unavailable
+from broker.runtime.runtime import Fleet
+from broker.store import leases
+from broker.store.transaction import Transaction
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+RENEW_SECONDS = 2
+
+log = structlog.get_logger()
+
+
+class Tenure:
+    """One unbroken hold on one lease."""
+
+    def __init__(self, fleet: Fleet, claim: leases.Claim, turns: asyncio.Lock) -> None:
+        self.fleet = fleet
+        self.claim = claim
+        self.until = 0.0
+        self._turns = turns
+
+    @property
+    def is_valid(self) -> bool:
+        """False once another replica might have taken over. Check it before each outside call."""
+        return time.monotonic() < self.until
+
+    async def write(
+        self, change: Callable[Concatenate[Transaction, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        """Like `Fleet.write`, but raises `LeaseLost` and writes nothing after a takeover."""
+
+        def fenced(tx: Transaction) -> R:
+            leases.check(tx, self.claim)
+            return change(tx, *args, **kwargs)
+
+        # Jobs queue here, so that a request or a renewal waits behind one of their writes at most.
+        async with self._turns:
+            return await self.fleet.write(fenced)
+
+
+class Job(Protocol):
+    async def run(self) -> None:
+        """Runs until it is cancelled. If it fails, it is built and run again."""
+
+    def handover(self) -> dict[str, Any]:
+        """What the next holder finds in its `claim.handover`."""
+
+
+@dataclass(slots=True)
+class _Running:
+    tenure: Tenure
+    job: Job
+    task: asyncio.Task[None]
+
+
+class Leadership:
+    def __init__(self, fleet: Fleet, jobs: Mapping[str, Callable[[Tenure], Job]]) -> None:
+        self._fleet = fleet
+        self._jobs = jobs
+        self._holder = f"{socket.gethostname()}-{secrets.token_hex(4)}"
+        self._running: dict[str, _Running] = {}
+        self._turns = asyncio.Lock()
+        self._failing = False
+
+    async def run(self) -> None:
+        try:
+            while True:
+                try:
+                    await self._renew()
+                except Unavailable as error:
+                    if not self._failing:
+                        log.error("jobs paused until the database takes writes", cause=error.detail)
+                    self._failing = True
+                await asyncio.sleep(RENEW_SECONDS)
+        finally:
+            jobs = {name: running.job for name, running in self._running.items()}
+            for name in jobs:
+                await self._stop(name)
+            handovers = {name: job.handover() for name, job in jobs.items()}
+            with suppress(Unavailable):
+                await self._fleet.write(leases.release, self._holder, handovers)
+
+    async def _renew(self) -> None:
+        began = time.monotonic()
+        claims = await self._fleet.write(self._claim, self._handovers())
+        if self._failing:
+            log.info("jobs resumed")
+        self._failing = False
+        for name, running in list(self._running.items()):
+            if running.task.done() or running.tenure.claim not in claims:
+                await self._stop(name)
+        for claim in claims:
+            if claim.name not in self._running:
+                log.info("lease taken", lease=claim.name, epoch=claim.epoch)
+                tenure = Tenure(self._fleet, claim, self._turns)
+                job = self._jobs[claim.name](tenure)
+                self._running[claim.name] = _Running(tenure, job, asyncio.create_task(job.run()))
+            self._running[claim.name].tenure.until = began + leases.TERM.total_seconds()
+
+    def _claim(self, tx: Transaction, handovers: dict[str, dict[str, Any]]) -> list[leases.Claim]:
+        if not self._fleet.database.backend.shared and not self._running:
+            leases.release_all(tx)
+        elif self._failing:
+            leases.excuse_outage(tx)
+        return leases.renew(tx, self._holder, list(self._jobs), handovers)
+
+    async def _stop(self, name: str) -> None:
+        running = self._running.pop(name)
+        running.tenure.until = 0
+        running.task.cancel()
+        [outcome] = await asyncio.gather(running.task, return_exceptions=True)
+        if isinstance(outcome, Exception):
+            _, unexpected = ExceptionGroup("", [outcome]).split((leases.LeaseLost, Unavailable))
+            if unexpected:
+                log.error("job failed", lease=name, exc_info=outcome)
+
+    def _handovers(self) -> dict[str, dict[str, Any]]:
+        return {name: running.job.handover() for name, running in self._running.items()}

@@ -1,0 +1,170 @@
+"""One process's way to the database: it runs reads and writes, and follows what others commit."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, suppress
+from typing import Concatenate, ParamSpec, TypeVar
+
+import structlog
+
+from broker.errors import Unavailable
+from broker.runtime import changes
+from broker.runtime.changes import News
+from broker.store.database import Database, unavailable
+from broker.store.engines import READERS
+from broker.store.transaction import Snapshot, Transaction
+
+P = ParamSpec("P")
+R = TypeVar("R")
+S = TypeVar("S")
+
+POLL_SECONDS = 0.25
+# Caches are trusted for this long after the last look at the log. It bounds a revoked token's life.
+FRESH_SECONDS = 0.9
+# A database that has answered nothing for this long counts as down, though no call has failed.
+SILENT_SECONDS = 10
+
+log = structlog.get_logger()
+
+
+class Fleet:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self.settings = database.settings
+        self.revision = 0
+        # Rises with every commit that changes anything: a key for caches.
+        self.serial: int | None = None
+        self.stopping = False
+        self._looked_at = float("-inf")
+        self._listeners: list[Callable[[News], None]] = []
+        self._looking = asyncio.Lock()
+        self._advanced = asyncio.Event()
+        self._readers = ThreadPoolExecutor(READERS, "reader")
+        self._writer = ThreadPoolExecutor(1, "writer")
+        # Its own thread, so that no slow query keeps news from anyone.
+        self._follower = ThreadPoolExecutor(1, "follower")
+
+    async def read(
+        self, query: Callable[Concatenate[Snapshot, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        return await self._outcome(_run(self._readers, self.database.read, query, *args, **kwargs))
+
+    async def write(
+        self, change: Callable[Concatenate[Transaction, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        """Returns once the change is committed, and this process's caches know of it."""
+        writing = _run(self._writer, self.database.write, change, *args, **kwargs)
+        result = await self._outcome(writing)
+        with suppress(Unavailable):
+            await self.catch_up()
+        return result
+
+    @property
+    def is_fresh(self) -> bool:
+        return time.monotonic() - self._looked_at < FRESH_SECONDS
+
+    @contextmanager
+    def listening(self, listener: Callable[[News], None]) -> Iterator[None]:
+        self._listeners.append(listener)
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)
+
+    async def catch_up(self) -> None:
+        called_at = time.monotonic()
+        try:
+            async with asyncio.timeout(SILENT_SECONDS), self._looking:
+                if self._looked_at > called_at:
+                    return
+                began = time.monotonic()
+                latest = await _run(self._follower, self.database.read, changes.since, self.serial)
+                self._looked_at = began
+                if latest is not None:
+                    self._spread(latest)
+        except TimeoutError:
+            raise unavailable("it does not answer") from None
+
+    async def pass_revision(self, revision: int, seconds: float) -> None:
+        """Returns when there is a later event, the time is up, or the broker is stopping."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self.revision == revision and not self.stopping:
+                    await self._advanced.wait()
+
+    def begin_stopping(self) -> None:
+        """Wakes all who wait, so that they can answer before their connections close."""
+        self.stopping = True
+        self._advanced.set()
+        self._spread(News(self.serial or 0, self.revision, everything=True))
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        await self.catch_up()
+        notified = asyncio.Event()
+        tasks = [
+            asyncio.create_task(self._follow(notified)),
+            asyncio.create_task(self.database.backend.listen(notified.set)),
+        ]
+        try:
+            yield
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            for threads in (self._readers, self._writer, self._follower):
+                threads.shutdown(cancel_futures=True)
+
+    async def _outcome(self, work: asyncio.Future[R]) -> R:
+        """Slow work may take its time, for as long as the database answers the follower."""
+        try:
+            while not work.done():
+                await asyncio.wait([work], timeout=SILENT_SECONDS)
+                if not work.done() and time.monotonic() - self._looked_at > SILENT_SECONDS:
+                    raise unavailable("it does not answer")
+            return work.result()
+        finally:
+            work.cancel()
+
+    def _spread(self, latest: News) -> None:
+        if latest.revision != self.revision:
+            self._advanced.set()
+            self._advanced = asyncio.Event()
+        self.serial, self.revision = latest.serial, latest.revision
+        for listener in tuple(self._listeners):
+            listener(latest)
+
+    async def _follow(self, notified: asyncio.Event) -> None:
+        failing = False
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(POLL_SECONDS):
+                    await notified.wait()
+            notified.clear()
+            try:
+                await self.catch_up()
+            except Exception as error:
+                if not failing:
+                    log.error("database unavailable", cause=str(error))
+                # It may come back restored from a backup.
+                failing, self.serial = True, None
+            else:
+                if failing:
+                    log.info("database recovered")
+                failing = False
+
+
+def _run(
+    threads: ThreadPoolExecutor,
+    begin: Callable[[], AbstractContextManager[S]],
+    work: Callable[Concatenate[S, P], R],
+    *args: P.args,
+    **kwargs: P.kwargs,
+) -> asyncio.Future[R]:
+    def inside() -> R:
+        with begin() as db:
+            return work(db, *args, **kwargs)
+
+    return asyncio.get_running_loop().run_in_executor(threads, inside)

@@ -1,0 +1,1 @@
+"""Waiting for one VM or a fleet."""

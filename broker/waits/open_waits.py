@@ -1,0 +1,144 @@
+"""Holds the open waits of one process. A wait sleeps, at no cost, until news concerns it."""
+
+import asyncio
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+from broker.errors import Unavailable
+from broker.instances import sources
+from broker.model import Principal
+from broker.runtime import poll_requests
+from broker.runtime.batcher import Batcher
+from broker.runtime.changes import News
+from broker.runtime.runtime import Fleet
+from broker.waits import members, result
+from broker.waits.request import WaitRequest
+
+MAX_OPEN = 10_000
+MAX_RELOADED_BY_REF = 500
+# A fleet wait tells the poller whom it still lacks at most this often.
+UPDATE_SECONDS = 2
+# Even past `until`, a stored value is given once Compute confirms which VM has the name.
+CONFIRM_SECONDS = 15
+
+
+@dataclass(eq=False, slots=True)
+class _Wait:
+    request: WaitRequest
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    woken: asyncio.Event = field(default_factory=asyncio.Event)
+    known: dict[str, members.Member] = field(default_factory=dict)
+    # The VMs to load again; None for all.
+    stale: set[str] | None = None
+    answer: poll_requests.Answer = field(default_factory=poll_requests.Answer)
+    asked: poll_requests.Question | None = None
+
+    @property
+    def topic(self) -> str:
+        request = self.request
+        return request.ref(request.handle) if request.handle else request.project
+
+    def outdate(self, ref: str | None) -> None:
+        if ref is None or self.stale is None or len(self.stale) >= MAX_RELOADED_BY_REF:
+            self.stale = None
+        else:
+            self.stale.add(ref)
+        self.woken.set()
+
+
+class WaitingRoom:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._open: dict[str, _Wait] = {}
+        self._by_topic: defaultdict[str, set[_Wait]] = defaultdict(set)
+        self._loads = Batcher(fleet.read, members.load_each)
+        self._posts = Batcher(fleet.write, poll_requests.post)
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    async def wait(self, who: Principal, request: WaitRequest) -> result.Ready:
+        sources.require_project(self._fleet.settings, who, request.project)
+        request.require_stored(self._fleet.settings)
+        seconds = request.timeout
+        if request.until:
+            seconds = min(seconds, (request.until - self._fleet.database.clock()).total_seconds())
+        deadline = time.monotonic() + seconds
+        confirm_by = max(deadline, time.monotonic() + min(request.timeout, CONFIRM_SECONDS))
+        next_update = 0.0
+        with self._admitted(request) as wait:
+            while not self._fleet.stopping:
+                wait.woken.clear()
+                answer = wait.answer  # taken first, so that no member is older than it
+                await self._reload(wait)
+                found = result.judge(request, wait.known, answer, from_memory=request.timeout == 0)
+                if not isinstance(found, result.Pending):
+                    return found
+                now, wake_at = time.monotonic(), deadline if found.question.read else confirm_by
+                if now >= wake_at:
+                    raise found.timed_out()
+                if found.question != wait.asked:
+                    if request.handle or now >= next_update:
+                        next_update = now + UPDATE_SECONDS
+                        await self._post(wait, found.question, wake_at - now)
+                    else:
+                        wake_at = min(deadline, next_update)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(wait.woken.wait(), wake_at - time.monotonic())
+        raise Unavailable("stopping", "The broker is stopping. Try again shortly.")
+
+    async def drain(self) -> None:
+        await self._posts.drain()
+
+    def on_news(self, news: News) -> None:
+        for wait in self._open.values() if news.everything else ():
+            wait.outdate(None)
+        for vm in news.changed:
+            zone_path, project = vm.ref.rpartition("/")[0], vm.ref.partition("/")[0]
+            for topic in (vm.ref, f"{zone_path}/{vm.name}", project):
+                for wait in self._by_topic.get(topic, ()):
+                    if vm.ref in wait.known or wait.request.may_include(vm):
+                        wait.outdate(vm.ref)
+        for ask_id, ask in news.asked.items():
+            if ask and (asker := self._open.get(ask_id)) and asker.answer != ask.answer:
+                asker.answer = ask.answer
+                asker.woken.set()
+
+    @contextmanager
+    def _admitted(self, request: WaitRequest) -> Iterator[_Wait]:
+        if len(self._open) >= MAX_OPEN:
+            raise Unavailable("full", f"{MAX_OPEN} waits are open already. Try again shortly.")
+        wait = _Wait(request)
+        self._open[wait.id] = wait
+        self._by_topic[wait.topic].add(wait)
+        try:
+            yield wait
+        finally:
+            del self._open[wait.id]
+            self._by_topic[wait.topic].remove(wait)
+            if not self._by_topic[wait.topic]:
+                del self._by_topic[wait.topic]
+            if wait.asked is not None:
+                self._post(wait, wait.asked, seconds=0)
+
+    async def _reload(self, wait: _Wait) -> None:
+        stale, wait.stale = wait.stale, set()
+        if stale is None:
+            wait.known = dict(await self._loads.submit((wait.request, None)))
+        elif stale:
+            loaded = await self._loads.submit((wait.request, frozenset(stale)))
+            for ref in stale:
+                wait.known.pop(ref, None)
+            wait.known.update(loaded)
+
+    def _post(
+        self, wait: _Wait, question: poll_requests.Question, seconds: float
+    ) -> asyncio.Future[None]:
+        wait.asked = question
+        return self._posts.submit(
+            poll_requests.Ask(wait.id, wait.request.project, question, seconds)
+        )
