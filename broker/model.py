@@ -62,7 +62,7 @@ class Revocation(StrEnum):
     BANNED = "banned"
 
 
-class Act(StrEnum):
+class Action(StrEnum):
     """What an operator can do to a key."""
 
     APPROVE = "approve"
@@ -135,7 +135,7 @@ class Facts:
     instance_id: str
     name: str
     status: str
-    fingerprint: str
+    etag: str
     labels: dict[str, str]
     created_at: datetime
     started_at: datetime

@@ -23,8 +23,8 @@ from broker.hooks.dispatcher import Dispatcher
 from broker.pollers.compute import Compute
 from broker.pollers.project import ProjectPoller
 from broker.runtime import housekeeping
-from broker.runtime.jobs import Job, Leadership, Tenure
-from broker.runtime.runtime import Fleet
+from broker.runtime.jobs import HeldLease, Job, JobRunner
+from broker.runtime.runtime import Runtime
 from broker.store import leases
 from broker.store.database import Database
 
@@ -74,11 +74,15 @@ async def run(settings: Settings, stop: asyncio.Event, on_ready: Callable[[str],
         database.backend.serving(),
     ):
         database.verify()
-        fleet = Fleet(database)
-        async with fleet.running(), app.serving(fleet) as application, asyncio.TaskGroup() as tasks:
+        runtime = Runtime(database)
+        async with (
+            runtime.running(),
+            app.serving(runtime) as application,
+            asyncio.TaskGroup() as tasks,
+        ):
             timer = AsyncIOScheduler(timezone=UTC, job_defaults={"misfire_grace_time": None})
             timer.start()
-            leading = tasks.create_task(Leadership(fleet, _jobs(settings, compute, timer)).run())
+            working = tasks.create_task(JobRunner(runtime, _jobs(settings, compute, timer)).run())
             http = server.Server(application, settings, tls)
             answering = tasks.create_task(http.serve([listener]))
             url = server.url_of(settings, listener)
@@ -87,17 +91,17 @@ async def run(settings: Settings, stop: asyncio.Event, on_ready: Callable[[str],
 
             await stop.wait()
             log.info("stopping")
-            fleet.begin_stopping()
+            runtime.begin_stopping()
             http.should_exit = True
-            leading.cancel()
-            await asyncio.wait([answering, leading])
+            working.cancel()
+            await asyncio.wait([answering, working])
             timer.shutdown(wait=False)
 
 
 def _jobs(
     settings: Settings, compute: Compute, timer: AsyncIOScheduler
-) -> dict[str, Callable[[Tenure], Job]]:
-    jobs: dict[str, Callable[[Tenure], Job]] = {
+) -> dict[str, Callable[[HeldLease], Job]]:
+    jobs: dict[str, Callable[[HeldLease], Job]] = {
         leases.polling(project): partial(ProjectPoller, compute, timer, project)
         for project in settings.projects
     }

@@ -22,7 +22,7 @@ from broker.instances import observations, source_health
 from broker.instances.listing import Address
 from broker.instances.observations import Observation
 from broker.keys import actions, trust
-from broker.model import Act, Facts, KeyState, Reason, instance_ref
+from broker.model import Action, Facts, KeyState, Reason, instance_ref
 from broker.pollers import readings
 from broker.store import tables
 from broker.store.database import Database
@@ -134,14 +134,14 @@ class History:
     def operate(self) -> None:
         vm = self.random.choice(self.model.vms)
         key = self.random.choice([vm.published, vm.pinned, vm.approved]) or _keys()[0]
-        act = self.random.choice([Act.APPROVE, *Act])
+        act = self.random.choice([Action.APPROVE, *Action])
         with suppress(Problem):
-            actions.act(
+            actions.carry_out(
                 self.tx, OWNER, Address(vm.project, ZONE, vm.instance_id), act, key.fingerprint
             )
-            if act is Act.BAN:
+            if act is Action.BAN:
                 self.model.banned.add(key.identity)
-            elif act is Act.UNBAN:
+            elif act is Action.UNBAN:
                 self.model.banned.discard(key.identity)
 
     def some_vm(self) -> Iterable[Vm]:

@@ -28,10 +28,10 @@ CROWDED_ZONE, CROWD, PROMPTED = "us-central1-a", 40, 10
 
 # The database itself notes which process wrote about a project, and who held its lease just then.
 WITNESS = """
-CREATE TABLE writes (at timestamptz, project text, writer int, holder text);
+CREATE TABLE writes (at timestamptz, project text, writer int, replica text);
 CREATE FUNCTION note_write() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
     INSERT INTO writes SELECT clock_timestamp(), NEW.project,
-        current_setting('application_name')::int, holder
+        current_setting('application_name')::int, replica
         FROM leases WHERE name = 'project:' || NEW.project;
     RETURN NULL;
 END $$;
@@ -44,7 +44,7 @@ WRITTEN_SINCE = "SELECT count(DISTINCT project) FROM writes WHERE at > to_timest
 # A holder's name is one process's, so any second writer under it was stale.
 STALE_WRITERS = """
 SELECT count(*) FROM (
-    SELECT FROM writes GROUP BY holder HAVING count(DISTINCT writer) > 1 OR holder = '') AS stale
+    SELECT FROM writes GROUP BY replica HAVING count(DISTINCT writer) > 1 OR replica = '') AS stale
 """
 LOCK_HOLDER = """
 SELECT application_name::int FROM pg_locks JOIN pg_stat_activity USING (pid)

@@ -13,13 +13,13 @@ from broker.api.auth import Authenticator
 from broker.api.cache import InstanceCache, Shortcut
 from broker.api.guard import Guard
 from broker.api.routes import instances, keys, probes, status, tokens, waiting, webhooks
-from broker.instances.refresh import Prompts
-from broker.runtime.runtime import Fleet
-from broker.waits.open_waits import WaitingRoom
+from broker.instances.refresh import Refresher
+from broker.runtime.runtime import Runtime
+from broker.waits.open_waits import OpenWaits
 
 
 @asynccontextmanager
-async def serving(fleet: Fleet) -> AsyncIterator[ASGIApp]:
+async def serving(runtime: Runtime) -> AsyncIterator[ASGIApp]:
     app = FastAPI(
         title="Bootstrap broker",
         summary="Trusts new Compute Engine VMs for Salt, and waits for them for Terraform.",
@@ -29,11 +29,11 @@ async def serving(fleet: Fleet) -> AsyncIterator[ASGIApp]:
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.fleet = fleet
-    app.state.authenticator = authenticator = Authenticator(fleet)
-    app.state.cache = cache = InstanceCache(fleet)
-    app.state.room = room = WaitingRoom(fleet)
-    app.state.prompts = Prompts(fleet)
+    app.state.runtime = runtime
+    app.state.authenticator = authenticator = Authenticator(runtime)
+    app.state.cache = cache = InstanceCache(runtime)
+    app.state.waits = waits = OpenWaits(runtime)
+    app.state.refresher = Refresher(runtime)
     problems.install(app)
     for routes in (waiting, instances, keys, status, webhooks, tokens, probes):
         app.include_router(routes.router)
@@ -41,10 +41,10 @@ async def serving(fleet: Fleet) -> AsyncIterator[ASGIApp]:
     dashboard.install(app)
 
     with (
-        fleet.listening(authenticator.on_news),
-        fleet.listening(cache.on_news),
-        fleet.listening(room.on_news),
+        runtime.listening(authenticator.on_changes),
+        runtime.listening(cache.on_changes),
+        runtime.listening(waits.on_changes),
     ):
         yield Guard(Shortcut(app, cache, authenticator))
         cache.close()
-        await room.drain()
+        await waits.drain()

@@ -11,8 +11,8 @@ from broker.auth import sessions, tokens
 from broker.auth.google import IAP_HEADER, GoogleCallers
 from broker.errors import Problem, Unavailable
 from broker.model import Principal, Scope
-from broker.runtime.changes import News
-from broker.runtime.runtime import Fleet
+from broker.runtime.changes import Changes
+from broker.runtime.runtime import Runtime
 
 SESSION_COOKIE = "broker_session"
 
@@ -22,27 +22,27 @@ _bearer = HTTPBearer(auto_error=False, description="From `broker token create`."
 class Authenticator:
     """Remembers good tokens until any token changes, on any replica."""
 
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
-        self._holders: dict[str, Principal] = {}
-        self._google = GoogleCallers(fleet.settings.google)
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._principals: dict[str, Principal] = {}
+        self._google = GoogleCallers(runtime.settings.google)
 
-    def on_news(self, news: News) -> None:
+    def on_changes(self, news: Changes) -> None:
         if news.concerns("tokens"):
-            self._holders = {}
+            self._principals = {}
 
     def remembered(self, token_digest: str) -> Principal | None:
-        who = self._holders.get(token_digest) if self._fleet.is_fresh else None
+        who = self._principals.get(token_digest) if self._runtime.is_fresh else None
         return who if who and self._in_force(who) else None
 
     async def by_digest(self, token_digest: str) -> Principal | None:
         if who := self.remembered(token_digest):
             return who
-        holders = self._holders  # dropped whole if a token changes meanwhile
-        who = await self._fleet.read(tokens.holder, token_digest)
+        principals = self._principals  # dropped whole if a token changes meanwhile
+        who = await self._runtime.read(tokens.principal_of, token_digest)
         if who is None or not self._in_force(who):
             return None
-        holders[token_digest] = who
+        principals[token_digest] = who
         return who
 
     async def identify(self, request: Request) -> Principal:
@@ -63,7 +63,7 @@ class Authenticator:
         secret, assertion = request.cookies.get(SESSION_COOKIE), request.headers.get(IAP_HEADER)
         if secret or assertion:
             refuse_cross_site(request)
-        token_digest = secret and await self._fleet.read(sessions.token_of, secret)
+        token_digest = secret and await self._runtime.read(sessions.token_of, secret)
         if token_digest and (who := await self.by_digest(token_digest)):
             return who
         if assertion:
@@ -72,7 +72,7 @@ class Authenticator:
         raise Problem(401, "unauthenticated", detail)
 
     def _in_force(self, who: Principal) -> bool:
-        return who.expires_at is None or who.expires_at > self._fleet.database.clock()
+        return who.expires_at is None or who.expires_at > self._runtime.database.clock()
 
 
 def refuse_cross_site(request: Request) -> None:

@@ -17,8 +17,8 @@ from broker.auth import tokens
 from broker.errors import Unavailable
 from broker.instances import listing, views
 from broker.model import Principal, instance_ref
-from broker.runtime.changes import News
-from broker.runtime.runtime import Fleet
+from broker.runtime.changes import Changes
+from broker.runtime.runtime import Runtime
 
 MAX_BYTES = 160 * 2**20
 # What Python spends on an entry besides its body.
@@ -41,8 +41,8 @@ class _Entry(NamedTuple):
 class InstanceCache:
     """Least recently used goes first."""
 
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
         self._misses = 0
         self._reading_ahead: asyncio.Task[None] | None = None
         self._reloading: asyncio.Task[None] | None = None
@@ -58,10 +58,10 @@ class InstanceCache:
         return entry if entry and entry.body else None
 
     async def load(self, who: Principal, address: listing.Address) -> bytes:
-        serial = self._fleet.serial
-        vm = await self._fleet.read(listing.get, who, address)
+        serial = self._runtime.serial
+        vm = await self._runtime.read(listing.get, who, address)
         body = orjson.dumps(vm)
-        if serial == self._fleet.serial:  # or it may be out of date already
+        if serial == self._runtime.serial:  # or it may be out of date already
             self._put(vm, body, by_name=not address.handle.isdigit())
         self._misses += 1
         if self._misses == READ_AHEAD_AFTER:
@@ -76,9 +76,9 @@ class InstanceCache:
         wanted = listing.InstanceListing(limit=READ_AHEAD_PAGE)
         with suppress(Unavailable):
             while self._bytes < 0.9 * MAX_BYTES:
-                serial = self._fleet.serial
-                page = await self._fleet.read(listing.page, tokens.OWNER, wanted)
-                found = page["instances"] if serial == self._fleet.serial else []
+                serial = self._runtime.serial
+                page = await self._runtime.read(listing.page, tokens.OWNER, wanted)
+                found = page["instances"] if serial == self._runtime.serial else []
                 # A name leads to the newest VM that has it, and namesakes are listed together.
                 for before, vm, after in zip(found, found[1:], found[2:], strict=False):
                     if vm["name"] not in (before["name"], after["name"]):
@@ -93,7 +93,7 @@ class InstanceCache:
             while self._stale:
                 refs = list(islice(self._stale, READ_AHEAD_PAGE))
                 self._stale.difference_update(refs)
-                found = await self._fleet.read(listing.by_ref, refs)
+                found = await self._runtime.read(listing.by_ref, refs)
                 for ref in refs:
                     entry, vm = self._by_ref.get(ref), found.get(ref)
                     if entry is None or entry.body or ref in self._stale:
@@ -116,7 +116,7 @@ class InstanceCache:
         while self._bytes > MAX_BYTES:
             self._drop(next(iter(self._by_ref)))
 
-    def on_news(self, news: News) -> None:
+    def on_changes(self, news: Changes) -> None:
         if news.everything:
             self._misses = 0
             for ref in list(self._by_ref):

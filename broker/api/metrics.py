@@ -11,7 +11,7 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
 from broker.api import problems
 from broker.api.auth import Reader
-from broker.api.routing import TheFleet
+from broker.api.routing import TheRuntime
 from broker.hooks import endpoints
 from broker.instances import counts, sources
 from broker.minions import masters
@@ -45,18 +45,18 @@ class Scrape(list[Metric]):
     response_class=Exposition,
     responses=problems.documented({401: "No valid token", 503: "The database can't be used"}),
 )
-async def get_metrics(request: Request, fleet: TheFleet, who: Reader) -> Response:
+async def get_metrics(request: Request, runtime: TheRuntime, who: Reader) -> Response:
     """For Prometheus. Scope `read`."""
-    scrape = await fleet.read(_scrape, who)
+    scrape = await runtime.read(_scrape, who)
     if who.projects is None:  # these tell of every project's callers
-        waits = len(request.app.state.room)
-        scrape.append(_metric("open_waits", "Waits open on this replica.", [({}, waits)]))
+        count = len(request.app.state.waits)
+        scrape.append(_metric("open_waits", "Waits open on this replica.", [({}, count)]))
         scrape += ProcessCollector(registry=None).collect()
     return Exposition(generate_latest(scrape))
 
 
 def _scrape(db: Snapshot, who: Principal) -> Scrape:
-    parts = (_sources, _fleet, _approvals, _masters, _webhooks)
+    parts = (_sources, _instances, _approvals, _masters, _webhooks)
     return Scrape(metric for part in parts for metric in part(db, who))
 
 
@@ -97,7 +97,7 @@ def _sources(db: Snapshot, who: Principal) -> Iterator[Metric]:
     )
 
 
-def _fleet(db: Snapshot, who: Principal) -> Iterator[Metric]:
+def _instances(db: Snapshot, who: Principal) -> Iterator[Metric]:
     names = [source.name for source in sources.visible(db.settings, who)]
     stages = counts.instances_by_stage(db)
     held, reasons = counts.held_keys(db)

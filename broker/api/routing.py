@@ -12,7 +12,7 @@ from broker.errors import Problem
 from broker.instances.listing import Address
 from broker.model import Principal
 from broker.runtime import queries
-from broker.runtime.runtime import Fleet
+from broker.runtime.runtime import Runtime
 from broker.store.transaction import Snapshot
 
 T = TypeVar("T")
@@ -78,9 +78,9 @@ async def hold(request: Request, waiting: Coroutine[Any, Any, T]) -> T:
     return answer.result()
 
 
-async def _fleet(request: Request) -> Fleet:
-    fleet: Fleet = request.app.state.fleet
-    return fleet
+async def _runtime(request: Request) -> Runtime:
+    runtime: Runtime = request.app.state.runtime
+    return runtime
 
 
 async def _address(
@@ -89,7 +89,7 @@ async def _address(
     return Address(project, zone, instance)
 
 
-TheFleet = Annotated[Fleet, Depends(_fleet)]
+TheRuntime = Annotated[Runtime, Depends(_runtime)]
 AddressInPath = Annotated[Address, Depends(_address)]
 # For a list that has no filters, so that one is refused and not ignored.
 NoFilters = Annotated[queries.Request, Query()]

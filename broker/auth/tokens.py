@@ -91,7 +91,7 @@ def describe(db: Snapshot, who: Principal) -> list[TokenView]:
     ]
 
 
-def holder(db: Snapshot, token_digest: str) -> Principal | None:
+def principal_of(db: Snapshot, token_digest: str) -> Principal | None:
     """Who holds an unrevoked token. The caller checks `expires_at`, as it may cache this."""
     token = db.session.get(Token, token_digest)
     if token is None or token.revoked_at:

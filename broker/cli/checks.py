@@ -48,8 +48,8 @@ def _settings(settings: Settings) -> Iterator[Finding]:
     if settings.sources:
         yield Finding("ok", "settings", f"{terminal.count(len(settings.sources), 'source')}.")
     else:
-        cure = "Add [[sources]] to broker.toml, or pass --project and --label."
-        yield Finding("fault", "settings", f"There is nothing to watch. {cure}")
+        fix = "Add [[sources]] to broker.toml, or pass --project and --label."
+        yield Finding("fault", "settings", f"There is nothing to watch. {fix}")
     try:
         server.tls_context(settings)
     except CannotStart as error:
@@ -65,8 +65,8 @@ def _database(settings: Settings) -> Finding:
     if file := db.missing_file(settings):
         if os.access(file.parent, os.W_OK):
             return Finding("ok", "database", f"{file} will be created.")
-        cure = "Make that folder writable, or change the setting `database`."
-        return Finding("fault", "database", f"{file} can't be created. {cure}")
+        fix = "Make that folder writable, or change the setting `database`."
+        return Finding("fault", "database", f"{file} can't be created. {fix}")
     try:
         with Database(settings) as database:
             database.verify()
@@ -140,8 +140,8 @@ def _vms(source: Source, vms: list[Facts], whole: bool) -> Iterator[Finding]:
 
     off = [vm for vm in vms if vm.attributes_enabled is False]
     for vm in off[:MAX_NAMED]:
-        cure = why.enable_attributes_command(vm.project, vm.zone, vm.name)
-        yield Finding("fault", source.name, f"{vm.name} has guest attributes off. Run: {cure}")
+        fix = why.enable_attributes_command(vm.project, vm.zone, vm.name)
+        yield Finding("fault", source.name, f"{vm.name} has guest attributes off. Run: {fix}")
     if more := len(off[MAX_NAMED:]):
         detail = f"So have {more:,} more: `broker instances --stage attributes_disabled` lists all."
         yield Finding("fault", source.name, detail)

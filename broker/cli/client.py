@@ -55,8 +55,8 @@ class Client:
         try:
             status, answer = _exchange(self._connection(), method, target, headers, payload, hold)
         except ssl.SSLCertVerificationError as error:
-            cure = "For a private certificate, set BROKER_CA_FILE."
-            message = f"Can't trust {self._url.geturl()}: {error.verify_message}. {cure}"
+            fix = "For a private certificate, set BROKER_CA_FILE."
+            message = f"Can't trust {self._url.geturl()}: {error.verify_message}. {fix}"
             raise Failure(Exit.UNREACHABLE, message) from None
         except (OSError, HTTPException) as error:
             raise self._no_broker(f"can't be reached ({_cause(error)})") from None
@@ -76,8 +76,8 @@ class Client:
         return HTTPConnection(self._url.netloc, timeout=CONNECT_SECONDS)
 
     def _no_broker(self, what: str) -> Failure:
-        cure = "Check BROKER_URL, and that the broker is running."
-        return Failure(Exit.UNREACHABLE, f"{self._url.geturl()} {what}. {cure}")
+        fix = "Check BROKER_URL, and that the broker is running."
+        return Failure(Exit.UNREACHABLE, f"{self._url.geturl()} {what}. {fix}")
 
 
 def segment(text: str) -> str:

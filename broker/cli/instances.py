@@ -144,8 +144,8 @@ def _published(vm: Record, attribute: str) -> str | dict[str, str]:
         values: dict[str, str] = vm["guest_attributes"][namespace]
         return values[key] if key else values
     except KeyError:
-        cure = f"To wait for it: broker wait {naming.address(vm)} --for {namespace}/{key}"
-        message = f"{vm['name']} has not published {attribute}. {cure}"
+        fix = f"To wait for it: broker wait {naming.address(vm)} --for {namespace}/{key}"
+        message = f"{vm['name']} has not published {attribute}. {fix}"
         raise Failure(Exit.NOT_FOUND, message) from None
 
 

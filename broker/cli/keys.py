@@ -8,15 +8,15 @@ from broker.cli import naming, options, terminal
 from broker.cli.client import Client, Record
 from broker.cli.failures import Exit, Failure
 from broker.cli.terminal import State
-from broker.model import Act, KeyState, Reason, Revocation
+from broker.model import Action, KeyState, Reason, Revocation
 
 AT_ONCE = 500
 
 _PURPOSES = {
-    Act.APPROVE: "Approve a key, so that masters accept it.",
-    Act.REJECT: "Reject a key; masters drop it if it was approved.",
-    Act.BAN: "Reject a key, and hold it on any VM that publishes it later.",
-    Act.UNBAN: "Lift the ban on a key.",
+    Action.APPROVE: "Approve a key, so that masters accept it.",
+    Action.REJECT: "Reject a key; masters drop it if it was approved.",
+    Action.BAN: "Reject a key, and hold it on any VM that publishes it later.",
+    Action.UNBAN: "Lift the ban on a key.",
 }
 
 _reason = click.option(
@@ -73,9 +73,9 @@ def list_keys(
         _show(found)
 
 
-def _add_command(act: Act) -> None:
-    taken = "banned" if act is Act.UNBAN else "held"
-    waiving = " --waive too_late" if act is Act.APPROVE else ""
+def _add_command(act: Action) -> None:
+    taken = "banned" if act is Action.UNBAN else "held"
+    waiving = " --waive too_late" if act is Action.APPROVE else ""
 
     @keys.command(
         act.value,
@@ -134,7 +134,7 @@ def _add_command(act: Act) -> None:
             now = "" if key["state"] == act.done.lower() else f" It is {key['state']}."
             terminal.say(f"{act.done} the key of {naming.address(key)}.{now}")
 
-    if act is Act.APPROVE:
+    if act is Action.APPROVE:
         click.option(
             "--waive",
             type=options.one_of(Reason),
@@ -144,7 +144,7 @@ def _add_command(act: Act) -> None:
         )(command)
 
 
-for _act in Act:
+for _act in Action:
     _add_command(_act)
 
 
@@ -163,17 +163,17 @@ def _find(client: Client, vm: str | None, reason: str | None, **filters: object)
     return [key for key in found if reason is None or reason in key["reasons"]]
 
 
-def _is_open_to(act: Act, key: Record) -> bool:
+def _is_open_to(act: Action, key: Record) -> bool:
     match act:
-        case Act.APPROVE:
+        case Action.APPROVE:
             return bool(
                 key["state"] != KeyState.APPROVED and key["revoked_because"] != Revocation.GONE
             )
-        case Act.REJECT:
+        case Action.REJECT:
             return key["state"] in (KeyState.APPROVED, KeyState.HELD)
-        case Act.BAN:
+        case Action.BAN:
             return True
-        case Act.UNBAN:
+        case Action.UNBAN:
             return Reason.BANNED in key["reasons"]
 
 
@@ -182,7 +182,7 @@ def _current(found: list[Record]) -> list[Record]:
     return [key for key in found if key["revoked_because"] != Revocation.GONE] or found
 
 
-def _the_key(vm: str, act: Act, found: list[Record]) -> Record:
+def _the_key(vm: str, act: Action, found: list[Record]) -> Record:
     found = _current(found)
     naming.require_one(vm, found)
     if not found:
@@ -195,14 +195,20 @@ def _the_key(vm: str, act: Act, found: list[Record]) -> Record:
 
 
 def _act_on_many(
-    client: Client, act: Act, found: list[Record], waive: Sequence[str], *, yes: bool, as_json: bool
+    client: Client,
+    act: Action,
+    found: list[Record],
+    waive: Sequence[str],
+    *,
+    yes: bool,
+    as_json: bool,
 ) -> None:
-    if act is Act.UNBAN:  # a ban is on the key, whichever VMs publish it
+    if act is Action.UNBAN:  # a ban is on the key, whichever VMs publish it
         banned = (key for key in found if _is_open_to(act, key))
         chosen = list({key["fingerprint"]: key for key in banned}.values())
     else:
         chosen = [key for key in found if key["state"] == KeyState.HELD]
-    if act is Act.APPROVE:
+    if act is Action.APPROVE:
         chosen = _waived(chosen, waive)
     if not as_json:
         _show(chosen)

@@ -9,7 +9,7 @@ from broker.dashboard.routes import fleet, instance, review, sign_in, status, to
 
 
 def install(app: FastAPI) -> None:
-    app.state.census = Census(app.state.fleet)
+    app.state.census = Census(app.state.runtime)
     for routes in (fleet, review, instance, status, webhooks, tokens, sign_in):
         app.include_router(routes.router)
     app.mount("/static/swagger", _Assets(packages=[("fastapi_swagger", "resources")]))

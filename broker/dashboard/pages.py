@@ -18,7 +18,7 @@ from broker.dashboard.queries.counts import Census
 from broker.dashboard.templating import TEMPLATES
 from broker.errors import Problem
 from broker.model import Principal, Scope
-from broker.runtime.runtime import Fleet
+from broker.runtime.runtime import Runtime
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -34,13 +34,13 @@ _HEADERS = {
 }
 
 
-class Visit:
+class PageRequest:
     """One signed-in request for a page."""
 
     def __init__(self, request: Request, who: Principal) -> None:
         self.request = request
         self.who = who
-        self.fleet: Fleet = request.app.state.fleet
+        self.runtime: Runtime = request.app.state.runtime
         self.census: Census = request.app.state.census
 
     def filters(self, model: type[M]) -> M:
@@ -51,7 +51,7 @@ class Visit:
     def show(self, template: str, status: int = 200, /, **values: object) -> Response:
         frame = {
             "who": self.who,
-            "now": self.fleet.database.clock(),
+            "now": self.runtime.database.clock(),
             "held_keys": summary.held_keys(self.census, self.who),
             "may_approve": self.who.scope.includes(Scope.APPROVE),
             "is_admin": self.who.scope.includes(Scope.ADMIN),
@@ -130,15 +130,15 @@ def _malformed(error: ValidationError | RequestValidationError, field_at: int) -
     return Problem(422, "invalid_request", f"Check the {field.replace('_', ' ')}. {message}.")
 
 
-def _visit_with(scope: Scope) -> Any:
-    async def begin(request: Request) -> Visit:
-        visit = Visit(request, await auth.caller(request, scope))
-        await visit.census.catch_up()
-        return visit
+def _page_for(scope: Scope) -> Any:
+    async def begin(request: Request) -> PageRequest:
+        page = PageRequest(request, await auth.caller(request, scope))
+        await page.census.catch_up()
+        return page
 
     return Depends(begin)
 
 
-Reading = Annotated[Visit, _visit_with(Scope.READ)]
-Approving = Annotated[Visit, _visit_with(Scope.APPROVE)]
-Administering = Annotated[Visit, _visit_with(Scope.ADMIN)]
+Reading = Annotated[PageRequest, _page_for(Scope.READ)]
+Approving = Annotated[PageRequest, _page_for(Scope.APPROVE)]
+Administering = Annotated[PageRequest, _page_for(Scope.ADMIN)]

@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from broker.instances.why import LinkName
-from broker.model import Act, Flag, KeyState, Reason, Scope, Stage
+from broker.model import Action, Flag, KeyState, Reason, Scope, Stage
 
 
 class Term(NamedTuple):
@@ -72,13 +72,13 @@ BROKEN_LINKS: dict[LinkName, str] = {
     "ready": "Not ready",
 }
 CONSEQUENCES = {
-    Act.APPROVE: (
+    Action.APPROVE: (
         "Masters install an approved key within seconds. "
         "Whoever holds its private half then gets that minion's pillar and jobs."
     ),
-    Act.REJECT: "A rejected key stays out until an operator approves it. The VM keeps running.",
-    Act.BAN: "A banned key can't be approved for any VM, in any project, until the ban is lifted.",
-    Act.UNBAN: (
+    Action.REJECT: "A rejected key stays out until an operator approves it. The VM keeps running.",
+    Action.BAN: "No VM, in any project, can have a banned key approved until the ban is lifted.",
+    Action.UNBAN: (
         "A held key is judged afresh, and approved if nothing else stands against it. "
         "A revoked key stays revoked."
     ),

@@ -12,7 +12,7 @@ from broker.instances import sources
 from broker.instances.views import Time
 from broker.model import EventType, Principal
 from broker.runtime import queries
-from broker.runtime.runtime import Fleet
+from broker.runtime.runtime import Runtime
 from broker.store.tables import Event, Head
 from broker.store.transaction import Snapshot
 
@@ -53,20 +53,20 @@ class Batch(NamedTuple):
     events: list[Stored]
 
 
-async def feed(fleet: Fleet, who: Principal, request: FeedRequest) -> Batch:
-    sources.visible(fleet.settings, who, request.source)
+async def feed(runtime: Runtime, who: Principal, request: FeedRequest) -> Batch:
+    sources.visible(runtime.settings, who, request.source)
     deadline = time.monotonic() + request.wait
     after = request.after
     while True:
-        batch = await fleet.read(read, who, request, after, request.limit)
-        if batch.revision > fleet.revision:
+        batch = await runtime.read(read, who, request, after, request.limit)
+        if batch.revision > runtime.revision:
             await (
-                fleet.catch_up()
+                runtime.catch_up()
             )  # or a client could see an event, and then a cache from before it
         after, remaining = batch.revision, deadline - time.monotonic()
-        if batch.events or remaining <= 0 or fleet.stopping:
+        if batch.events or remaining <= 0 or runtime.stopping:
             return batch
-        await fleet.pass_revision(after, remaining)
+        await runtime.pass_revision(after, remaining)
 
 
 def read(db: Snapshot, who: Principal, wanted: EventFilter, after: int | None, limit: int) -> Batch:
@@ -84,7 +84,7 @@ def read(db: Snapshot, who: Principal, wanted: EventFilter, after: int | None, l
     return Batch(found[-1].revision if len(found) == limit else newest, found)
 
 
-def require_history(db: Snapshot, after: int | None, cure: str) -> tuple[int, int]:
+def require_history(db: Snapshot, after: int | None, fix: str) -> tuple[int, int]:
     """Returns `after`, or for None the start of the history, and the newest revision."""
     oldest, newest = db.session.execute(select(Head.pruned_revision, Head.revision)).one()
     after = oldest if after is None else after
@@ -93,7 +93,7 @@ def require_history(db: Snapshot, after: int | None, cure: str) -> tuple[int, in
             410,
             "history_gone",
             f"The history runs from after {oldest} to {newest}, so it can't go on from {after}. "
-            + cure,
+            + fix,
             oldest=oldest,
             revision=newest,
         )

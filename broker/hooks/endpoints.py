@@ -21,7 +21,7 @@ from broker.instances import sources
 from broker.instances.views import Time
 from broker.model import EventType, Principal
 from broker.runtime import queries
-from broker.runtime.runtime import Fleet
+from broker.runtime.runtime import Runtime
 from broker.store.tables import Endpoint, EndpointState, Event
 from broker.store.transaction import Snapshot, Transaction, iso
 
@@ -76,10 +76,10 @@ class WithSecret(EndpointView):
     secret: Annotated[str, Field(description="Shown this once.", examples=["whsec_…"])]
 
 
-async def create(fleet: Fleet, who: Principal, new: NewEndpoint) -> WithSecret:
+async def create(runtime: Runtime, who: Principal, new: NewEndpoint) -> WithSecret:
     url = destinations.parse(new.url)
-    await destinations.check(url, fleet.settings.webhooks.allow_networks)
-    return await fleet.write(_add, who, str(url), new)
+    await destinations.check(url, runtime.settings.webhooks.allow_networks)
+    return await runtime.write(_add, who, str(url), new)
 
 
 def describe(
@@ -141,15 +141,15 @@ def delete(tx: Transaction, who: Principal, endpoint_id: str) -> None:
     tx.session.delete(_change(tx, who, endpoint_id))
 
 
-async def send_test(fleet: Fleet, who: Principal, endpoint_id: str) -> AttemptView:
+async def send_test(runtime: Runtime, who: Principal, endpoint_id: str) -> AttemptView:
     """Sent at once from this replica, whatever the endpoint's state, and never retried."""
-    endpoint = await fleet.read(_find, who, endpoint_id)
-    event_id, now = uuid.uuid4().hex, iso(fleet.database.clock())
+    endpoint = await runtime.read(_find, who, endpoint_id)
+    event_id, now = uuid.uuid4().hex, iso(runtime.database.clock())
     event = {"id": event_id, "revision": None, "type": TEST_TYPE, "timestamp": now}
     body = orjson.dumps({**event, "actor": who.name, "data": {"endpoint": endpoint.id}})
-    async with aclosing(Sender(endpoint.url, fleet.settings.webhooks.allow_networks)) as sender:
+    async with aclosing(Sender(endpoint.url, runtime.settings.webhooks.allow_networks)) as sender:
         outcome = await sender.send(endpoint, Message(event_id, TEST_TYPE, None, body))
-    return await fleet.write(_record_test, who, endpoint_id, outcome)
+    return await runtime.write(_record_test, who, endpoint_id, outcome)
 
 
 def oldest_cursor(db: Snapshot) -> int | None:
@@ -159,11 +159,11 @@ def oldest_cursor(db: Snapshot) -> int | None:
 
 
 def require_history(db: Snapshot, after: int) -> None:
-    cure = (
+    fix = (
         "Replay the endpoint from a revision in that range, then resume it; "
         "/v1/keys and /v1/instances show where any missed events led."
     )
-    feed.require_history(db, after, cure)
+    feed.require_history(db, after, fix)
 
 
 def forget_failures(endpoint: Endpoint) -> None:

@@ -8,18 +8,18 @@ from contextlib import aclosing, suppress
 from broker.hooks import endpoints, outbox
 from broker.hooks.outbox import Round
 from broker.hooks.sender import Sender
-from broker.runtime.changes import News
-from broker.runtime.jobs import RENEW_SECONDS, Tenure
+from broker.runtime.changes import Changes
+from broker.runtime.jobs import RENEW_SECONDS, HeldLease
 
 # A round ends after this long, which bounds what a crash makes a receiver see twice.
 ROUND_SECONDS = 1
 
 
-class Courier:
+class DeliveryWorker:
     def __init__(
-        self, tenure: Tenure, endpoint_id: str, settle: Callable[[Round], Awaitable[None]]
+        self, lease: HeldLease, endpoint_id: str, settle: Callable[[Round], Awaitable[None]]
     ) -> None:
-        self._tenure = tenure
+        self._lease = lease
         self._id = endpoint_id
         self._settle = settle
         self._changed = asyncio.Event()  # an operator may have acted
@@ -28,11 +28,11 @@ class Courier:
 
     async def run(self, url: str) -> None:
         """Returns once the endpoint is paused, disabled or deleted."""
-        fleet = self._tenure.fleet
-        with fleet.listening(self._on_news):
-            async with aclosing(Sender(url, fleet.settings.webhooks.allow_networks)) as sender:
+        runtime = self._lease.runtime
+        with runtime.listening(self._on_changes):
+            async with aclosing(Sender(url, runtime.settings.webhooks.allow_networks)) as sender:
                 while due := await self._next_round():
-                    if not self._tenure.is_valid:
+                    if not self._lease.is_valid:
                         await asyncio.sleep(RENEW_SECONDS)
                     elif due.wait_seconds:
                         with suppress(TimeoutError):
@@ -45,17 +45,17 @@ class Courier:
     async def _next_round(self) -> Round | None:
         self._changed.clear()
         self._owed.clear()
-        fleet = self._tenure.fleet
-        due = await fleet.read(outbox.next_round, self._id)
-        if due and due.end > fleet.revision:
-            await fleet.catch_up()  # or a receiver that calls back could get an older answer
+        runtime = self._lease.runtime
+        due = await runtime.read(outbox.next_round, self._id)
+        if due and due.end > runtime.revision:
+            await runtime.catch_up()  # or a receiver that calls back could get an older answer
         return due
 
     async def _deliver(self, sender: Sender, due: Round) -> None:
         deadline = time.monotonic() + ROUND_SECONDS
         try:
             for message in due.messages:
-                if self._changed.is_set() or not self._tenure.is_valid:
+                if self._changed.is_set() or not self._lease.is_valid:
                     break
                 due.outcomes.append(outcome := await sender.send(due.endpoint, message))
                 if outcome.error or time.monotonic() > deadline:
@@ -63,7 +63,7 @@ class Courier:
         finally:  # also when the broker stops, so that a restart repeats nothing that was taken
             await self._settle(due)
 
-    def _on_news(self, news: News) -> None:
+    def _on_changes(self, news: Changes) -> None:
         if news.concerns(endpoints.TOPIC):
             self._changed.set()
         if self._changed.is_set() or news.revision != self._revision:

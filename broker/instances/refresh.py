@@ -9,31 +9,31 @@ from broker.instances import sources
 from broker.model import MINION_ID_PATTERN, Principal
 from broker.runtime import poll_requests
 from broker.runtime.batcher import Batcher
-from broker.runtime.runtime import Fleet
+from broker.runtime.runtime import Runtime
 from broker.store.tables import Instance, Key
 from broker.store.transaction import Snapshot
 
-PROMPT_SECONDS = 60
+REFRESH_SECONDS = 60
 
 
-class Prompts:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
-        self._posts = Batcher(fleet.write, poll_requests.post)
+class Refresher:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._posts = Batcher(runtime.write, poll_requests.post)
 
     async def by_name(self, who: Principal, project: str, zone: str, name: str) -> None:
-        sources.require_project(self._fleet.settings, who, project)
+        sources.require_project(self._runtime.settings, who, project)
         question = poll_requests.Question(zone, name, waiting=False)
         await self._posts.submit(
-            poll_requests.Ask(uuid.uuid4().hex, project, question, PROMPT_SECONDS)
+            poll_requests.PollRequest(uuid.uuid4().hex, project, question, REFRESH_SECONDS)
         )
 
     async def by_minion_id(self, who: Principal, minion_id: str) -> None:
         """Anyone can knock at a master under any id, so only a VM that still needs a key counts."""
         if not re.fullmatch(MINION_ID_PATTERN, minion_id):
             return
-        for project, zone, name in await self._fleet.read(_lacking_a_key, minion_id):
-            if who.sees(project) and project in self._fleet.settings.projects:
+        for project, zone, name in await self._runtime.read(_lacking_a_key, minion_id):
+            if who.sees(project) and project in self._runtime.settings.projects:
                 await self.by_name(who, project, zone, name)
 
 

@@ -96,7 +96,7 @@ def describe(db: Snapshot, who: Principal) -> list[SourceView]:
                 "unreachable_zones": row.unreachable,
                 "listed_at": iso(row.listed_at) if row.listed_at else None,
                 "instances": counts.get(source.name, 0),
-                "polled_by": lease.holder if lease and lease.expires_at > db.now else None,
+                "polled_by": lease.replica if lease and lease.expires_at > db.now else None,
                 "calls_per_minute": db.settings.compute.calls_per_minute,
                 "calls": lease.handover.get("spending", {}) if lease else {},
             }

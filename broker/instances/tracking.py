@@ -19,7 +19,7 @@ class Tracked:
     instance_id: str
     name: str
     status: str
-    fingerprint: str
+    etag: str
     source: str
     selected: bool
     attributes_off: bool
@@ -40,7 +40,7 @@ class Tracked:
             instance_id=vm.instance_id,
             name=vm.name,
             status=vm.status,
-            fingerprint=vm.fingerprint,
+            etag=vm.etag,
             source=vm.source,
             selected=vm.selected,
             attributes_off=vm.attributes_enabled is False,

@@ -44,7 +44,7 @@ class Link(TypedDict):
     name: LinkName
     ok: bool
     detail: Annotated[str, Field(examples=["The key is held. The VM published another key first."])]
-    cure: Annotated[str | None, Field(description="A command that mends it, or shows more.")]
+    cure: Annotated[str | None, Field(description="A command that fixes it, or shows more.")]
 
 
 class Why(TypedDict):
@@ -117,8 +117,8 @@ def _links(db: Snapshot, vm: Instance, masters: Sequence[Master]) -> Iterator[Li
     source = db.settings.source(vm.source)
     yield _selected(vm, source)
     if vm.attributes_enabled is False:
-        cure = enable_attributes_command(vm.project, vm.zone, vm.name)
-        yield _broken("attributes_enabled", "Guest attributes are turned off.", cure)
+        fix = enable_attributes_command(vm.project, vm.zone, vm.name)
+        yield _broken("attributes_enabled", "Guest attributes are turned off.", fix)
     elif vm.attributes_enabled or vm.published_at:
         yield _whole("attributes_enabled", "Guest attributes are on.")
     else:
@@ -143,8 +143,8 @@ def _selected(vm: Instance, source: Source | None) -> Link:
         return _broken("selected", detail, None)
     if vm.selected:
         return _whole("selected", f"It belongs to the source {source.name}.")
-    cure = _gcloud("add-labels", vm.project, vm.zone, vm.name, f"--labels {_labels(source.labels)}")
-    return _broken("selected", f"It lost the labels of {source.name}, so it is not read.", cure)
+    fix = _gcloud("add-labels", vm.project, vm.zone, vm.name, f"--labels {_labels(source.labels)}")
+    return _broken("selected", f"It lost the labels of {source.name}, so it is not read.", fix)
 
 
 def _silent(name: LinkName, vm: Instance) -> Link:
@@ -219,8 +219,8 @@ def _whole(name: LinkName, detail: str) -> Link:
     return {"name": name, "ok": True, "detail": detail, "cure": None}
 
 
-def _broken(name: LinkName, detail: str, cure: str | None) -> Link:
-    return {"name": name, "ok": False, "detail": detail, "cure": cure}
+def _broken(name: LinkName, detail: str, fix: str | None) -> Link:
+    return {"name": name, "ok": False, "detail": detail, "cure": fix}
 
 
 def _gcloud(verb: str, project: str, zone: str, name: str, options: str = "") -> str:

@@ -11,9 +11,9 @@ from typing_extensions import TypedDict
 from broker.errors import Problem
 from broker.instances import listing, views
 from broker.keys import decisions, project_limits, trust
-from broker.model import Act, EventType, Principal, Reason
+from broker.model import Action, EventType, Principal, Reason
 from broker.runtime import queries
-from broker.runtime.runtime import Fleet
+from broker.runtime.runtime import Runtime
 from broker.store.tables import Ban, Key
 from broker.store.transaction import Snapshot, Transaction
 
@@ -35,11 +35,11 @@ class Outcome(TypedDict):
     detail: str | None
 
 
-def act(
+def carry_out(
     tx: Transaction,
     who: Principal,
     address: listing.Address,
-    what: Act,
+    action: Action,
     fingerprint: str,
     waive: Collection[Reason] = tuple(Reason),
 ) -> views.Key:
@@ -49,46 +49,46 @@ def act(
     if key is None:
         raise trust.no_such_key()
     ban = tx.session.get(Ban, key.digest or "")
-    newly_banned = what is Act.BAN and (ban is None or ban.lifted_at is not None)
+    newly_banned = action is Action.BAN and (ban is None or ban.lifted_at is not None)
 
     def rule(case: trust.Case) -> tuple[trust.Key, ...]:
-        keys = outcome(tx, who, what, case, fingerprint, waive)
+        keys = outcome(tx, who, action, case, fingerprint, waive)
         # Stored here, since `decide` goes on to judge other keys.
         if newly_banned:
             made = {"project": vm.project, "banned_at": tx.now, "banned_by": who.name}
             tx.session.merge(Ban(digest=key.digest, **made, lifted_at=None))
-        elif ban and what is Act.UNBAN:
+        elif ban and action is Action.UNBAN:
             ban.lifted_at = _lifting_time(tx, key.digest)
         return keys
 
     decisions.decide(tx, vm, rule)
-    if newly_banned or what is Act.UNBAN:
-        kind = EventType.KEY_BANNED if what is Act.BAN else EventType.KEY_UNBANNED
+    if newly_banned or action is Action.UNBAN:
+        kind = EventType.KEY_BANNED if action is Action.BAN else EventType.KEY_UNBANNED
         tx.emit(kind, {**views.key(vm, key), "decided_by": who.name}, vm.ref, who.name)
-        decisions.review_holders(tx, Key.digest == key.digest)
+        decisions.review_vms_with(tx, Key.digest == key.digest)
     return views.key(vm, key)
 
 
 def outcome(
     db: Snapshot,
     who: Principal,
-    what: Act,
+    action: Action,
     case: trust.Case,
     fingerprint: str,
     waive: Collection[Reason] = tuple(Reason),
 ) -> tuple[trust.Key, ...]:
     """The VM's keys as an act would leave them. It stores nothing, and raises any refusal."""
     key = trust.find(case, fingerprint)
-    match what:
-        case Act.APPROVE:
+    match action:
+        case Action.APPROVE:
             keys = trust.approve(case, fingerprint, who.name, waive)
-        case Act.REJECT:
+        case Action.REJECT:
             keys = trust.reject(case, fingerprint, who.name)
-        case Act.BAN:
+        case Action.BAN:
             keys = trust.ban(case, fingerprint, who.name)
-        case Act.UNBAN:
+        case Action.UNBAN:
             keys = trust.unban(case, fingerprint, _lifting_time(db, key.digest))
-    project_limits.require(db, who, what, case, key)
+    project_limits.require(db, who, action, case, key)
     return keys
 
 
@@ -97,20 +97,24 @@ def _lifting_time(db: Snapshot, digest: str | None) -> datetime:
     return trust.after(db.now, *db.session.scalars(select(Key.decided_at).filter_by(digest=digest)))
 
 
-async def act_on_many(
-    fleet: Fleet, who: Principal, what: Act, keys: Sequence[KeyAddress], waive: Collection[Reason]
+async def carry_out_many(
+    runtime: Runtime,
+    who: Principal,
+    action: Action,
+    keys: Sequence[KeyAddress],
+    waive: Collection[Reason],
 ) -> list[Outcome]:
     """Skips each key that the rules refuse, or that is held for a reason which is not waived."""
     outcomes = []
     for some in queries.chunks(keys, decisions.AT_ONCE):
-        outcomes += await fleet.write(_act_on_each, who, what, some, waive)
+        outcomes += await runtime.write(_carry_out_each, who, action, some, waive)
     return outcomes
 
 
-def _act_on_each(
+def _carry_out_each(
     tx: Transaction,
     who: Principal,
-    what: Act,
+    action: Action,
     keys: Sequence[KeyAddress],
     waive: Collection[Reason],
 ) -> list[Outcome]:
@@ -119,7 +123,7 @@ def _act_on_each(
         address = listing.Address(key.project, key.zone, key.instance_id)
         refusal = None
         try:
-            act(tx, who, address, what, key.fingerprint, waive)
+            carry_out(tx, who, address, action, key.fingerprint, waive)
         except Problem as problem:
             refusal = problem
         outcomes.append(

@@ -16,9 +16,9 @@ from broker.errors import Problem
 from broker.instances import views
 from broker.instances.listing import InstanceFilter
 from broker.keys import actions, decisions, trust
-from broker.model import Act, EventType, KeyState, Principal, Reason
+from broker.model import Action, EventType, KeyState, Principal, Reason
 from broker.runtime import queries
-from broker.runtime.runtime import Fleet
+from broker.runtime.runtime import Runtime
 from broker.store.tables import Instance, Key
 from broker.store.transaction import Snapshot, Transaction
 
@@ -48,14 +48,14 @@ def compare(db: Snapshot, who: Principal, keys: Sequence[AcceptedKey]) -> list[C
 
 
 async def adopt(
-    fleet: Fleet, who: Principal, keys: Sequence[AcceptedKey], keep_ids: bool
+    runtime: Runtime, who: Principal, keys: Sequence[AcceptedKey], keep_ids: bool
 ) -> list[Comparison]:
     if keep_ids and who.projects is not None:
         detail = "keep_ids can give a VM any minion id, so it needs a token for all projects."
         raise Problem(403, "forbidden", detail)
     comparisons = []
     for some in queries.chunks(keys, decisions.AT_ONCE):
-        comparisons += await fleet.write(_adopt_each, who, some, keep_ids)
+        comparisons += await runtime.write(_adopt_each, who, some, keep_ids)
     return comparisons
 
 
@@ -69,7 +69,7 @@ def _adopt_each(
             before, vm.minion_id = vm.minion_id, accepted.minion_id
             try:
                 rule = partial(
-                    actions.outcome, tx, who, Act.APPROVE, fingerprint=found["fingerprint"]
+                    actions.outcome, tx, who, Action.APPROVE, fingerprint=found["fingerprint"]
                 )
                 decisions.decide(tx, vm, rule)
                 found.update({"outcome": "adopted", "detail": "Approved."})

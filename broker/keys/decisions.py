@@ -26,7 +26,7 @@ def decide(tx: Transaction, vm: Instance, rule: Rule, new_digest: str | None = N
     why.restage(tx, vm)
     if bearing := [key for key in changed if key.approved_at]:
         minion_ids, digests = {key.minion_id for key in bearing}, {key.digest for key in bearing}
-        review_holders(
+        review_vms_with(
             tx,
             or_(Key.minion_id.in_(minion_ids), Key.digest.in_(digests)),
             or_(Key.state == KeyState.HELD, Key.revoked_because == Revocation.GONE),
@@ -34,10 +34,10 @@ def decide(tx: Transaction, vm: Instance, rule: Rule, new_digest: str | None = N
         )
 
 
-def review_holders(tx: Transaction, *of_a_key: ColumnElement[bool]) -> None:
+def review_vms_with(tx: Transaction, *of_a_key: ColumnElement[bool]) -> None:
     # Of several VMs that want one minion id, the first to ask has it.
-    holders = select(Instance).join(Instance.keys).where(*of_a_key).order_by(Key.first_seen_at)
-    for vm in tx.session.scalars(holders).unique().all():
+    vms = select(Instance).join(Instance.keys).where(*of_a_key).order_by(Key.first_seen_at)
+    for vm in tx.session.scalars(vms).unique().all():
         decide(tx, vm, trust.review)
 
 

@@ -7,12 +7,12 @@ from broker.errors import Problem
 from broker.instances import listing
 from broker.keys import actions, decisions, trust
 from broker.keys.actions import KeyAddress
-from broker.model import Act, KeyState, Principal, Reason
+from broker.model import Action, KeyState, Principal, Reason
 from broker.store.tables import Instance
 from broker.store.transaction import Snapshot
 
 
-class Forecast(NamedTuple):
+class Preview(NamedTuple):
     key: KeyAddress
     vm: Instance
     refusal: str | None = None
@@ -23,22 +23,24 @@ class Forecast(NamedTuple):
     revokes: tuple[str, ...] = ()
 
 
-def rehearse(db: Snapshot, who: Principal, act: Act, keys: Sequence[KeyAddress]) -> list[Forecast]:
-    return [_forecast(db, who, act, key) for key in keys]
+def preview(
+    db: Snapshot, who: Principal, action: Action, keys: Sequence[KeyAddress]
+) -> list[Preview]:
+    return [_preview_one(db, who, action, key) for key in keys]
 
 
-def _forecast(db: Snapshot, who: Principal, act: Act, key: KeyAddress) -> Forecast:
+def _preview_one(db: Snapshot, who: Principal, action: Action, key: KeyAddress) -> Preview:
     address = listing.Address(key.project, key.zone, key.instance_id)
     vm = listing.find(db, who, address, or_gone=True)
     case = decisions.case(db, vm)
     try:
-        after = _approved(actions.outcome(db, who, act, case, key.fingerprint))
+        after = _approved(actions.outcome(db, who, action, case, key.fingerprint))
     except Problem as refusal:
-        return Forecast(key, vm, refusal.detail)
+        return Preview(key, vm, refusal.detail)
     before = _approved(case.keys)
     reasons = trust.reasons_to_hold(case, trust.find(case, key.fingerprint))
-    waives = reasons if act is Act.APPROVE else ()
-    return Forecast(key, vm, None, waives, tuple(after - before), tuple(before - after))
+    waives = reasons if action is Action.APPROVE else ()
+    return Preview(key, vm, None, waives, tuple(after - before), tuple(before - after))
 
 
 def _approved(keys: Sequence[trust.Key]) -> set[str]:

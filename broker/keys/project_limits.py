@@ -7,25 +7,25 @@ from sqlalchemy import ColumnElement, select, true
 
 from broker.errors import Problem
 from broker.keys import trust
-from broker.model import Act, KeyState, Principal, Reason
+from broker.model import Action, KeyState, Principal, Reason
 from broker.runtime import queries
 from broker.store.tables import Ban, Instance, Key
 from broker.store.transaction import Snapshot
 
 
-def require(db: Snapshot, who: Principal, what: Act, case: trust.Case, key: trust.Key) -> None:
+def require(db: Snapshot, who: Principal, action: Action, case: trust.Case, key: trust.Key) -> None:
     if who.projects is None:
         return
-    if what is Act.APPROVE and _takes_an_id(db, who, case, key):
+    if action is Action.APPROVE and _takes_an_id(db, who, case, key):
         detail = "This minion id was last approved outside this token's projects."
         raise Problem(409, "id_elsewhere", f"{detail} Use a token that covers both.")
-    if what is Act.APPROVE and _takes_a_key(db, who, key):
+    if action is Action.APPROVE and _takes_a_key(db, who, key):
         detail = "This key was approved for a VM outside this token's projects."
         raise Problem(409, "key_elsewhere", f"{detail} Use a token that covers both.")
-    if what is Act.BAN and _may_be_a_copy(db, who, key):
+    if action is Action.BAN and _may_be_a_copy(db, who, key):
         detail = "The ban would reach beyond this token's projects. Reject the key instead."
         raise Problem(409, "ban_too_wide", detail)
-    if what is Act.UNBAN and not who.sees(db.session.get_one(Ban, key.digest).project):
+    if action is Action.UNBAN and not who.sees(db.session.get_one(Ban, key.digest).project):
         raise Problem(409, "banned_elsewhere", "The ban was made outside this token's projects.")
 
 

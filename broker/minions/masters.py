@@ -15,7 +15,7 @@ from broker.instances import sources, why
 from broker.instances.views import Time
 from broker.model import KeyState, Principal
 from broker.runtime import queries
-from broker.runtime.runtime import Fleet
+from broker.runtime.runtime import Runtime
 from broker.store.tables import Instance, Key, Master
 from broker.store.transaction import Snapshot, Transaction, iso
 
@@ -59,14 +59,14 @@ class MasterView(TypedDict):
     unknown: list[str]
 
 
-async def report(fleet: Fleet, who: Principal, name: str, said: Report) -> None:
-    only_advanced = await fleet.write(_save, who, name, said)
-    await _mark_installed(fleet, only_advanced)
+async def report(runtime: Runtime, who: Principal, name: str, said: Report) -> None:
+    only_advanced = await runtime.write(_save, who, name, said)
+    await _mark_installed(runtime, only_advanced)
 
 
-async def forget(fleet: Fleet, who: Principal, name: str) -> None:
-    await fleet.write(_delete, who, name)
-    await _mark_installed(fleet, only_advanced=False)
+async def forget(runtime: Runtime, who: Principal, name: str) -> None:
+    await runtime.write(_delete, who, name)
+    await _mark_installed(runtime, only_advanced=False)
 
 
 def describe(db: Snapshot, who: Principal) -> list[MasterView]:
@@ -144,10 +144,10 @@ def _delete(tx: Transaction, who: Principal, name: str) -> None:
     tx.announce("masters")
 
 
-async def _mark_installed(fleet: Fleet, only_advanced: bool) -> None:
+async def _mark_installed(runtime: Runtime, only_advanced: bool) -> None:
     # In steps, so that a large fleet's first report holds up no other writer.
-    for refs in queries.chunks(await fleet.read(_wrongly_marked, only_advanced)):
-        await fleet.write(_mark, refs)
+    for refs in queries.chunks(await runtime.read(_wrongly_marked, only_advanced)):
+        await runtime.write(_mark, refs)
 
 
 def _is_installed(db: Snapshot) -> ColumnElement[bool]:

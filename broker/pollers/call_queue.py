@@ -25,7 +25,7 @@ class _Entry(NamedTuple):
     call: Call
 
 
-class Lane:
+class CallQueue:
     def __init__(
         self, budget: Budget, clock: Callable[[], float], may_call: Callable[[], bool]
     ) -> None:

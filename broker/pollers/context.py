@@ -10,13 +10,13 @@ import structlog
 from broker.instances import source_health
 from broker.pollers import faults
 from broker.pollers.budget import Budget
-from broker.pollers.call_queue import Lane
+from broker.pollers.call_queue import CallQueue
 from broker.pollers.clock import clock
 from broker.pollers.compute import Compute, ComputeError
 from broker.pollers.health import Health
-from broker.pollers.open_requests import Demand
+from broker.pollers.open_requests import OpenRequests
 from broker.pollers.recent_reads import RecentReads
-from broker.runtime.jobs import RENEW_SECONDS, Tenure
+from broker.runtime.jobs import RENEW_SECONDS, HeldLease
 from broker.store.leases import ABANDONED_AT
 
 T = TypeVar("T")
@@ -33,31 +33,33 @@ class Context:
     # Set while the poller runs.
     tasks: asyncio.TaskGroup
 
-    def __init__(self, tenure: Tenure, compute: Compute, project: str, demand: Demand) -> None:
-        self.tenure = tenure
+    def __init__(
+        self, lease: HeldLease, compute: Compute, project: str, demand: OpenRequests
+    ) -> None:
+        self.lease = lease
         self.compute = compute
         self.project = project
         self.demand = demand
-        self.settings = tenure.fleet.settings
+        self.settings = lease.runtime.settings
         self.minute = self.settings.compute.minute
         self.health = Health({})
-        self.recent_reads = RecentReads(tenure.claim.handover, self.minute)
+        self.recent_reads = RecentReads(lease.claim.handover, self.minute)
         self.listing_due = asyncio.Event()
         # How many VMs each zone has.
         self.zones: Counter[str] = Counter()
-        self._lanes: dict[str, Lane] = {}
+        self._lanes: dict[str, CallQueue] = {}
         self._budgets: dict[str, Budget] = {}
         self._unreported_until = min(
-            tenure.claim.handover.get(ABANDONED_AT, 0) + RENEW_SECONDS, clock()
+            lease.claim.handover.get(ABANDONED_AT, 0) + RENEW_SECONDS, clock()
         )
-        for region in tenure.claim.handover.get("spending", {}):
+        for region in lease.claim.handover.get("spending", {}):
             self._budget(region)
 
-    def lane(self, zone: str) -> Lane:
+    def lane(self, zone: str) -> CallQueue:
         region = "global" if zone == LISTINGS else self._region(zone)
         if region not in self._lanes:
-            lane = self._lanes[region] = Lane(
-                self._budget(region), clock, lambda: self.tenure.is_valid
+            lane = self._lanes[region] = CallQueue(
+                self._budget(region), clock, lambda: self.lease.is_valid
             )
             self.tasks.create_task(lane.run())
         return self._lanes[region]
@@ -88,7 +90,7 @@ class Context:
                 project=self.project,
                 faults=details,
             )
-            await self.tenure.write(source_health.record_faults, self.project, standing)
+            await self.lease.write(source_health.record_faults, self.project, standing)
 
     def handover(self) -> dict[str, Any]:
         now = clock()
@@ -105,7 +107,7 @@ class Context:
     def _budget(self, region: str) -> Budget:
         if region not in self._budgets:
             budget = Budget(self.settings.compute.calls_per_minute, self.minute)
-            handover = self.tenure.claim.handover
+            handover = self.lease.claim.handover
             if spending := handover.get("spending", {}).get(region):
                 budget.inherit(spending, handover["recent"][region], clock())
             if self._unreported_until > clock() - self.minute:

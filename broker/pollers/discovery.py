@@ -10,7 +10,7 @@ from broker.pollers.budget import Tier
 from broker.pollers.clock import clock
 from broker.pollers.compute import ComputeError
 from broker.pollers.context import LISTINGS, Context
-from broker.pollers.known_vms import Roster
+from broker.pollers.known_vms import KnownVms
 from broker.pollers.lookups import Lookups
 from broker.pollers.replies import Listed, Page
 from broker.pollers.schedule import Target
@@ -20,7 +20,7 @@ LOOKUPS_A_PAGE = 3
 
 
 class Discovery:
-    def __init__(self, context: Context, roster: Roster, lookups: Lookups) -> None:
+    def __init__(self, context: Context, roster: KnownVms, lookups: Lookups) -> None:
         self._context = context
         self._roster = roster
         self._demand = context.demand
@@ -57,7 +57,7 @@ class Discovery:
             del roster.unselected[ref]
         absent = {ref for ref, target in roster.by_ref.items() if target not in unchanged} - listed
         self._look_for_the_absent(absent, unreachable, {vm.name for vm in differing})
-        await self._context.tenure.write(
+        await self._context.lease.write(
             source_health.record_listing,
             self._context.project,
             clock() - began,
@@ -155,4 +155,4 @@ class Discovery:
 
     def _differs(self, vm: Listed) -> bool:
         roster = self._roster
-        return vm.mark not in roster.by_mark and roster.unselected.get(vm.ref) != vm.fingerprint
+        return vm.mark not in roster.by_mark and roster.unselected.get(vm.ref) != vm.etag

@@ -19,38 +19,38 @@ def refused(method: str, project: str, status: int, reasons: Collection[str], sa
     if status == 401:
         return no_token(said, lasting=True)
     if status == 403 and ("accessNotConfigured" in reasons or "has not been used in" in said):
-        cure = f"Run: gcloud services enable compute.googleapis.com --project {project}"
-        return Fault("api_disabled", f"{said.rstrip('.')}. {cure}", lasting=True)
+        fix = f"Run: gcloud services enable compute.googleapis.com --project {project}"
+        return Fault("api_disabled", f"{said.rstrip('.')}. {fix}", lasting=True)
     if status == 403 and "authentication scopes" in said:
-        cure = "Stop the broker's VM, and give it the access scope cloud-platform."
-        return Fault("scope_missing", f"{said.rstrip('.')}. {cure}", lasting=True)
+        fix = "Stop the broker's VM, and give it the access scope cloud-platform."
+        return Fault("scope_missing", f"{said.rstrip('.')}. {fix}", lasting=True)
     # A zone that is closed to the project, or doesn't exist, can be a 403 too.
     if (status == 400 and "invalid" in reasons) or (status == 403 and "'locations/" in said):
         return Fault(INVALID, said, lasting=True)
     if status == 403 and "vpcServiceControls" in said:
-        cure = f"Let the broker into the VPC Service Controls perimeter around {project}."
-        return Fault("policy_forbids", f"{said.rstrip('.')}. {cure}", lasting=True)
+        fix = f"Let the broker into the VPC Service Controls perimeter around {project}."
+        return Fault("policy_forbids", f"{said.rstrip('.')}. {fix}", lasting=True)
     if status == 403:
-        cure = (
+        fix = (
             f"Grant the broker's service account compute.instances.{method} in {project}."
             if "compute.instances." in said
             else f"Check that {project} exists, has billing, and lets these credentials use it."
         )
-        return Fault("permission_denied", f"{said.rstrip('.')}. {cure}", lasting=True)
+        return Fault("permission_denied", f"{said.rstrip('.')}. {fix}", lasting=True)
     if status == 412:
-        cure = f"Exempt {project} from that organisation policy."
-        return Fault("policy_forbids", f"{said.rstrip('.')}. {cure}", lasting=True)
+        fix = f"Exempt {project} from that organisation policy."
+        return Fault("policy_forbids", f"{said.rstrip('.')}. {fix}", lasting=True)
     if status == 404:
-        cure = "Check the source's project, and compute.endpoint if it is set."
-        return Fault("project_not_found", f"{said.rstrip('.')}. {cure}", lasting=True)
+        fix = "Check the source's project, and compute.endpoint if it is set."
+        return Fault("project_not_found", f"{said.rstrip('.')}. {fix}", lasting=True)
     return Fault(
         "compute_error", f"Compute answered {status}: {said.rstrip('.')}. The broker keeps trying."
     )
 
 
 def no_token(said: str, *, lasting: bool) -> Fault:
-    cure = "Check the broker's Application Default Credentials."
-    return Fault("credentials", f"Google refused the credentials: {said[:300]} {cure}", lasting)
+    fix = "Check the broker's Application Default Credentials."
+    return Fault("credentials", f"Google refused the credentials: {said[:300]} {fix}", lasting)
 
 
 def no_answer(endpoint: str, error: Exception) -> Fault:

@@ -17,7 +17,7 @@ from broker.pollers.schedule import Target
 from broker.runtime.batcher import Batcher
 
 
-class Roster:
+class KnownVms:
     def __init__(self, context: Context, on_change: Callable[[Target], None]) -> None:
         self.by_ref: dict[str, Target] = {}
         # The selected VMs, by how a listing shows them for as long as they don't change.
@@ -32,7 +32,7 @@ class Roster:
         self._demand = context.demand
         self._zones = context.zones
         self._on_change = on_change
-        self._records = Batcher(context.tenure.write, observations.record)
+        self._records = Batcher(context.lease.write, observations.record)
 
     def named(self, zone: str, name: str) -> list[Target]:
         """More than one only while a predecessor's deletion is unconfirmed. The newest is last."""
@@ -83,7 +83,7 @@ class Roster:
         ref = instance_ref(facts.project, facts.zone, facts.instance_id)
         selected = self._settings.source_for(facts.project, facts.labels) is not None
         if not selected:
-            self.unselected[ref] = facts.fingerprint
+            self.unselected[ref] = facts.etag
         target = self.by_ref.get(ref)
         if began < max(target.facts_at if target else 0, self._gone_at.get(ref, 0)):
             return  # a later call got back first
@@ -138,4 +138,4 @@ class Roster:
 
 
 def _mark(vm: Tracked) -> str:
-    return replies.mark(vm.zone, vm.instance_id, vm.name, vm.status, vm.fingerprint)
+    return replies.mark(vm.zone, vm.instance_id, vm.name, vm.status, vm.etag)

@@ -7,11 +7,11 @@ from broker.pollers.budget import Tier
 from broker.pollers.clock import clock
 from broker.pollers.compute import ComputeError
 from broker.pollers.context import Context
-from broker.pollers.known_vms import Roster
+from broker.pollers.known_vms import KnownVms
 
 
 class Lookups:
-    def __init__(self, context: Context, roster: Roster) -> None:
+    def __init__(self, context: Context, roster: KnownVms) -> None:
         self._context = context
         self._demand = context.demand
         self._roster = roster

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from broker.runtime.poll_requests import Answer, Ask, Question
+from broker.runtime.poll_requests import Answer, PollRequest, Question
 
 
 @dataclass(slots=True, eq=False)
-class OpenAsk:
+class OpenRequest:
     id: str
     question: Question
     arrived_at: float
@@ -17,31 +17,31 @@ class OpenAsk:
     answer: Answer
 
 
-class Demand:
+class OpenRequests:
     def __init__(self, on_answer: Callable[[str, Answer], object]) -> None:
         self._on_answer = on_answer
-        self._asks: dict[str, OpenAsk] = {}
-        self._by_vm: defaultdict[tuple[str, str], set[OpenAsk]] = defaultdict(set)
+        self._asks: dict[str, OpenRequest] = {}
+        self._by_vm: defaultdict[tuple[str, str], set[OpenRequest]] = defaultdict(set)
         self._lacking: Counter[str] = Counter()
 
-    def __iter__(self) -> Iterator[OpenAsk]:
+    def __iter__(self) -> Iterator[OpenRequest]:
         return iter(list(self._asks.values()))
 
-    def question(self, ask_id: str) -> Question | None:
-        return self._asks[ask_id].question if ask_id in self._asks else None
+    def question(self, request_id: str) -> Question | None:
+        return self._asks[request_id].question if request_id in self._asks else None
 
-    def add(self, ask: Ask, now: float) -> None:
+    def add(self, ask: PollRequest, now: float) -> None:
         old = self._asks.get(ask.id)
         self.remove(ask.id)
         arrived_at, answer = (old.arrived_at, old.answer) if old else (now, ask.answer)
-        self._asks[ask.id] = new = OpenAsk(
+        self._asks[ask.id] = new = OpenRequest(
             ask.id, ask.question, arrived_at, now + ask.seconds, answer
         )
         self._by_vm[ask.question.zone, ask.question.handle].add(new)
         self._lacking.update(ask.question.lacking)
 
-    def remove(self, ask_id: str) -> None:
-        if ask := self._asks.pop(ask_id, None):
+    def remove(self, request_id: str) -> None:
+        if ask := self._asks.pop(request_id, None):
             vm = ask.question.zone, ask.question.handle
             self._by_vm[vm].remove(ask)
             if not self._by_vm[vm]:
@@ -51,7 +51,7 @@ class Demand:
                 if not self._lacking[ref]:
                     del self._lacking[ref]
 
-    def about(self, zone: str, *handles: str) -> list[OpenAsk]:
+    def about(self, zone: str, *handles: str) -> list[OpenRequest]:
         return [ask for handle in handles for ask in self._by_vm.get((zone, handle), ())]
 
     def handles(self) -> set[str]:
@@ -61,7 +61,7 @@ class Demand:
     def is_lacking(self, ref: str) -> bool:
         return ref in self._lacking
 
-    def tell(self, asks: Iterable[OpenAsk], began: float, **learnt: Any) -> None:
+    def tell(self, asks: Iterable[OpenRequest], began: float, **learnt: Any) -> None:
         """Pass on what a call showed, to the waits that had arrived when it began."""
         for ask in asks:
             answer = ask.answer._replace(**learnt)

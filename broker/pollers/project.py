@@ -16,12 +16,12 @@ from broker.pollers.compute import Compute
 from broker.pollers.context import Context
 from broker.pollers.discovery import Discovery
 from broker.pollers.health import Health
-from broker.pollers.open_requests import Demand
-from broker.pollers.reader import Visits
+from broker.pollers.open_requests import OpenRequests
+from broker.pollers.reader import Reader
 from broker.pollers.schedule import Target
 from broker.runtime import housekeeping, poll_requests
-from broker.runtime.jobs import Tenure
-from broker.runtime.poll_requests import Answer, Ask, Question
+from broker.runtime.jobs import HeldLease
+from broker.runtime.poll_requests import Answer, PollRequest, Question
 
 TIDY_SECONDS = 2
 
@@ -30,38 +30,38 @@ class ProjectPoller:
     """If a write fails, the poller ends, and a new one starts from what the database holds."""
 
     def __init__(
-        self, compute: Compute, timer: AsyncIOScheduler, project: str, tenure: Tenure
+        self, compute: Compute, timer: AsyncIOScheduler, project: str, lease: HeldLease
     ) -> None:
         self._timer = timer
-        self._demand = Demand(on_answer=self._answer)
-        self._context = Context(tenure, compute, project, self._demand)
-        self._visits = Visits(self._context)
+        self._demand = OpenRequests(on_answer=self._answer)
+        self._context = Context(lease, compute, project, self._demand)
+        self._visits = Reader(self._context)
         self._roster = self._visits.roster
         self._answers: dict[str, Answer] = {}
 
     async def run(self) -> None:
-        context, fleet = self._context, self._context.tenure.fleet
+        context, runtime = self._context, self._context.lease.runtime
         async with asyncio.TaskGroup() as context.tasks:
             await self._load()
             with ExitStack() as stack:
-                stack.enter_context(fleet.listening(lambda news: self._take_asks(news.asked)))
+                stack.enter_context(runtime.listening(lambda news: self._take_asks(news.asked)))
                 self._every(stack, context.settings.compute.list_seconds, context.listing_due.set)
                 self._every(stack, TIDY_SECONDS, self._tidy)
-                self._take_asks(await fleet.read(poll_requests.load, project=context.project))
+                self._take_asks(await runtime.read(poll_requests.load, project=context.project))
                 await Discovery(context, self._roster, self._visits.lookups).run()
 
     def handover(self) -> dict[str, Any]:
         return self._context.handover()
 
     async def _load(self) -> None:
-        tenure, project, began = self._context.tenure, self._context.project, clock()
-        settings_changed, faults = await tenure.write(source_health.open_project, project)
+        lease, project, began = self._context.lease, self._context.project, clock()
+        settings_changed, faults = await lease.write(source_health.open_project, project)
         self._context.health = Health(faults)
         if settings_changed:
-            await housekeeping.apply_settings(tenure, project)
-            await tenure.write(source_health.settle_project, project)
+            await housekeeping.apply_settings(lease, project)
+            await lease.write(source_health.settle_project, project)
         for vm in sorted(
-            await tenure.fleet.read(tracking.load, project), key=lambda vm: vm.started_at
+            await lease.runtime.read(tracking.load, project), key=lambda vm: vm.started_at
         ):
             target = self._roster.track(vm, -math.inf)
             self._context.recent_reads.inherit(target, began)
@@ -79,11 +79,11 @@ class ProjectPoller:
         self._take_asks({ask.id: None for ask in self._demand if ask.expires_at < now})
         self._context.tasks.create_task(self._visits.store_uneventful_reads())
 
-    def _take_asks(self, asked: Mapping[str, Ask | None]) -> None:
-        for ask_id, ask in asked.items():
-            old = self._demand.question(ask_id)
+    def _take_asks(self, asked: Mapping[str, PollRequest | None]) -> None:
+        for request_id, ask in asked.items():
+            old = self._demand.question(request_id)
             if ask is None:
-                self._demand.remove(ask_id)
+                self._demand.remove(request_id)
                 if old:
                     self._replan(old)
             elif ask.project == self._context.project and ask.question != old:
@@ -115,11 +115,11 @@ class ProjectPoller:
         by_ref = [self._roster.by_ref[ref] for ref in refs if ref in self._roster.by_ref]
         return by_ref + self._roster.named(question.zone, question.handle)
 
-    def _answer(self, ask_id: str, answer: Answer) -> None:
+    def _answer(self, request_id: str, answer: Answer) -> None:
         if not self._answers:
             self._context.tasks.create_task(self._send_answers())
-        self._answers[ask_id] = answer
+        self._answers[request_id] = answer
 
     async def _send_answers(self) -> None:
         answers, self._answers = self._answers, {}
-        await self._context.tenure.write(poll_requests.answer, answers)
+        await self._context.lease.write(poll_requests.answer, answers)

@@ -12,16 +12,16 @@ from broker.pollers.budget import Tier
 from broker.pollers.clock import clock, dated
 from broker.pollers.compute import ComputeError, NoSuchInstance, Oversized
 from broker.pollers.context import Context
-from broker.pollers.known_vms import Roster
+from broker.pollers.known_vms import KnownVms
 from broker.pollers.lookups import Lookups
 from broker.pollers.schedule import Target, Unconfirmed
 
 
-class Visits:
+class Reader:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._demand = context.demand
-        self.roster = Roster(context, on_change=self.plan)
+        self.roster = KnownVms(context, on_change=self.plan)
         self.lookups = Lookups(context, self.roster)
         # Reads that found nothing new. Nobody waits for their time to be stored.
         self._uneventful: list[Observation] = []

@@ -20,9 +20,9 @@ ALL_FIELDS = (
 )
 
 
-def mark(zone: str, instance_id: str, name: str, status: str, fingerprint: str) -> str:
+def mark(zone: str, instance_id: str, name: str, status: str, etag: str) -> str:
     """All that a routine listing says of a VM, so that one look-up tells whether it is news."""
-    return f"{zone} {instance_id} {name} {status} {fingerprint}"
+    return f"{zone} {instance_id} {name} {status} {etag}"
 
 
 class Listed(NamedTuple):
@@ -32,7 +32,7 @@ class Listed(NamedTuple):
     instance_id: str
     name: str
     status: str
-    fingerprint: str
+    etag: str
     # Only in a detailed listing.
     facts: Facts | None
 
@@ -49,9 +49,9 @@ class Page(NamedTuple):
         return list(map(self.listed, self.marks))
 
     def listed(self, mark: str) -> Listed:
-        zone, instance_id, name, status, fingerprint = mark.split(" ", 4)
+        zone, instance_id, name, status, etag = mark.split(" ", 4)
         ref = instance_ref(self.project, zone, instance_id)
-        return Listed(mark, ref, zone, instance_id, name, status, fingerprint, self.facts.get(mark))
+        return Listed(mark, ref, zone, instance_id, name, status, etag, self.facts.get(mark))
 
 
 def listing_mask(*, detailed: bool) -> str:
@@ -93,7 +93,7 @@ def facts(project: str, zone: str, vm: Any) -> Facts:
         instance_id=str(vm.id),
         name=vm.name,
         status=vm.status,
-        fingerprint=vm.fingerprint,
+        etag=vm.fingerprint,
         labels=dict(sorted(vm.labels.items())),
         created_at=created_at.astimezone(UTC),
         started_at=(datetime.fromisoformat(started) if started else created_at).astimezone(UTC),

@@ -9,10 +9,10 @@ from sqlalchemy import delete, select
 
 from broker.instances import observations, source_health
 from broker.runtime import pruning, queries
-from broker.runtime.changes import KEPT_NOTICES
-from broker.runtime.jobs import Tenure
+from broker.runtime.changes import KEPT_CHANGES
+from broker.runtime.jobs import HeldLease
 from broker.store import leases
-from broker.store.tables import Ask, Head, Instance, Notice, SourceHealth
+from broker.store.tables import Change, Head, Instance, PollRequest, SourceHealth
 from broker.store.transaction import Snapshot, Transaction
 
 LEASE = "housekeeping"
@@ -22,27 +22,27 @@ PRUNE_EVERY_ROUNDS = 20
 
 
 class Housekeeping:
-    def __init__(self, tenure: Tenure) -> None:
-        self._tenure = tenure
+    def __init__(self, lease: HeldLease) -> None:
+        self._lease = lease
 
     def handover(self) -> dict[str, Any]:
         return {}
 
     async def run(self) -> None:
         for rounds in itertools.count():
-            for project in await self._tenure.fleet.read(_abandoned_projects):
-                await apply_settings(self._tenure, project)
-                await self._tenure.write(source_health.open_project, project)
-            await self._tenure.write(_sweep)
+            for project in await self._lease.runtime.read(_abandoned_projects):
+                await apply_settings(self._lease, project)
+                await self._lease.write(source_health.open_project, project)
+            await self._lease.write(_sweep)
             if rounds % PRUNE_EVERY_ROUNDS == 0:
-                await pruning.prune(self._tenure)
+                await pruning.prune(self._lease)
             await asyncio.sleep(EVERY_SECONDS)
 
 
-async def apply_settings(tenure: Tenure, project: str) -> None:
+async def apply_settings(lease: HeldLease, project: str) -> None:
     """Place and judge a project's VMs again, after a change to the sources."""
-    for refs in queries.chunks(await tenure.fleet.read(_existing, project)):
-        await tenure.write(observations.record, [observations.Observation(ref) for ref in refs])
+    for refs in queries.chunks(await lease.runtime.read(_existing, project)):
+        await lease.write(observations.record, [observations.Observation(ref) for ref in refs])
 
 
 def _existing(db: Snapshot, project: str) -> Sequence[str]:
@@ -58,6 +58,6 @@ def _abandoned_projects(db: Snapshot) -> list[str]:
 
 
 def _sweep(tx: Transaction) -> None:
-    tx.session.execute(delete(Ask).where(Ask.expires_at < tx.now))
-    latest = tx.session.scalars(select(Head.notice)).one()
-    tx.session.execute(delete(Notice).where(Notice.serial <= latest - KEPT_NOTICES))
+    tx.session.execute(delete(PollRequest).where(PollRequest.expires_at < tx.now))
+    latest = tx.session.scalars(select(Head.change_serial)).one()
+    tx.session.execute(delete(Change).where(Change.serial <= latest - KEPT_CHANGES))

@@ -12,7 +12,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 import structlog
 
 from broker.errors import Unavailable
-from broker.runtime.runtime import Fleet
+from broker.runtime.runtime import Runtime
 from broker.store import leases
 from broker.store.transaction import Transaction
 
@@ -24,11 +24,11 @@ RENEW_SECONDS = 2
 log = structlog.get_logger()
 
 
-class Tenure:
+class HeldLease:
     """One unbroken hold on one lease."""
 
-    def __init__(self, fleet: Fleet, claim: leases.Claim, turns: asyncio.Lock) -> None:
-        self.fleet = fleet
+    def __init__(self, runtime: Runtime, claim: leases.Claim, turns: asyncio.Lock) -> None:
+        self.runtime = runtime
         self.claim = claim
         self.until = 0.0
         self._turns = turns
@@ -49,7 +49,7 @@ class Tenure:
 
         # Jobs queue here, so that a request or a renewal waits behind one of their writes at most.
         async with self._turns:
-            return await self.fleet.write(fenced)
+            return await self.runtime.write(fenced)
 
 
 class Job(Protocol):
@@ -62,14 +62,14 @@ class Job(Protocol):
 
 @dataclass(slots=True)
 class _Running:
-    tenure: Tenure
+    lease: HeldLease
     job: Job
     task: asyncio.Task[None]
 
 
-class Leadership:
-    def __init__(self, fleet: Fleet, jobs: Mapping[str, Callable[[Tenure], Job]]) -> None:
-        self._fleet = fleet
+class JobRunner:
+    def __init__(self, runtime: Runtime, jobs: Mapping[str, Callable[[HeldLease], Job]]) -> None:
+        self._runtime = runtime
         self._jobs = jobs
         self._holder = f"{socket.gethostname()}-{secrets.token_hex(4)}"
         self._running: dict[str, _Running] = {}
@@ -92,27 +92,27 @@ class Leadership:
                 await self._stop(name)
             handovers = {name: job.handover() for name, job in jobs.items()}
             with suppress(Unavailable):
-                await self._fleet.write(leases.release, self._holder, handovers)
+                await self._runtime.write(leases.release, self._holder, handovers)
 
     async def _renew(self) -> None:
         began = time.monotonic()
-        claims = await self._fleet.write(self._claim, self._handovers())
+        claims = await self._runtime.write(self._claim, self._handovers())
         if self._failing:
             log.info("jobs resumed")
         self._failing = False
         for name, running in list(self._running.items()):
-            if running.task.done() or running.tenure.claim not in claims:
+            if running.task.done() or running.lease.claim not in claims:
                 await self._stop(name)
         for claim in claims:
             if claim.name not in self._running:
                 log.info("lease taken", lease=claim.name, epoch=claim.epoch)
-                tenure = Tenure(self._fleet, claim, self._turns)
-                job = self._jobs[claim.name](tenure)
-                self._running[claim.name] = _Running(tenure, job, asyncio.create_task(job.run()))
-            self._running[claim.name].tenure.until = began + leases.TERM.total_seconds()
+                lease = HeldLease(self._runtime, claim, self._turns)
+                job = self._jobs[claim.name](lease)
+                self._running[claim.name] = _Running(lease, job, asyncio.create_task(job.run()))
+            self._running[claim.name].lease.until = began + leases.TERM.total_seconds()
 
     def _claim(self, tx: Transaction, handovers: dict[str, dict[str, Any]]) -> list[leases.Claim]:
-        if not self._fleet.database.backend.shared and not self._running:
+        if not self._runtime.database.backend.shared and not self._running:
             leases.release_all(tx)
         elif self._failing:
             leases.excuse_outage(tx)
@@ -120,7 +120,7 @@ class Leadership:
 
     async def _stop(self, name: str) -> None:
         running = self._running.pop(name)
-        running.tenure.until = 0
+        running.lease.until = 0
         running.task.cancel()
         [outcome] = await asyncio.gather(running.task, return_exceptions=True)
         if isinstance(outcome, Exception):

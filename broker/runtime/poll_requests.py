@@ -36,7 +36,7 @@ class Answer(NamedTuple):
     fault: Fault | None = None
 
 
-class Ask(NamedTuple):
+class PollRequest(NamedTuple):
     id: str
     project: str
     question: Question
@@ -44,41 +44,41 @@ class Ask(NamedTuple):
     answer: Answer = Answer()
 
 
-def post(tx: Transaction, asks: Sequence[Ask]) -> list[None]:
+def post(tx: Transaction, asks: Sequence[PollRequest]) -> list[None]:
     """Open or update asks. One with no time left is withdrawn."""
     latest = {ask.id: ask for ask in asks}
     rows = _rows(tx, list(latest))
     for ask in latest.values():
         tx.asked(ask.id)
         if ask.seconds > 0:
-            row = rows.get(ask.id) or tables.Ask(id=ask.id, project=ask.project, answer={})
+            row = rows.get(ask.id) or tables.PollRequest(id=ask.id, project=ask.project, answer={})
             row.question = ask.question._asdict()
             row.expires_at = tx.now + timedelta(seconds=ask.seconds)
             tx.session.add(row)
     withdrawn = [ask.id for ask in latest.values() if ask.seconds <= 0]
-    tx.session.execute(delete(tables.Ask).where(tables.Ask.id.in_(withdrawn)))
+    tx.session.execute(delete(tables.PollRequest).where(tables.PollRequest.id.in_(withdrawn)))
     return [None] * len(asks)
 
 
 def answer(tx: Transaction, answers: Mapping[str, Answer]) -> None:
-    for ask_id, row in _rows(tx, list(answers)).items():
-        fault = answers[ask_id].fault
-        row.answer = {**answers[ask_id]._asdict(), "fault": fault and list(fault)}
-        tx.asked(ask_id)
+    for request_id, row in _rows(tx, list(answers)).items():
+        fault = answers[request_id].fault
+        row.answer = {**answers[request_id]._asdict(), "fault": fault and list(fault)}
+        tx.asked(request_id)
 
 
 def load(
     db: Snapshot, *, ids: Sequence[str] | None = None, project: str | None = None
-) -> dict[str, Ask]:
-    query = select(tables.Ask.__table__).where(tables.Ask.expires_at > db.now)
+) -> dict[str, PollRequest]:
+    query = select(tables.PollRequest.__table__).where(tables.PollRequest.expires_at > db.now)
     if ids is not None and len(ids) <= 10_000:  # past that, the list costs more than it saves
-        query = query.where(tables.Ask.id.in_(ids))
+        query = query.where(tables.PollRequest.id.in_(ids))
     if project is not None:
-        query = query.where(tables.Ask.project == project)
+        query = query.where(tables.PollRequest.project == project)
     asks = {}
     for row in db.session.connection().execute(query):
         fault = row.answer.get("fault")
-        asks[row.id] = Ask(
+        asks[row.id] = PollRequest(
             row.id,
             row.project,
             Question(**row.question),
@@ -88,6 +88,6 @@ def load(
     return asks
 
 
-def _rows(tx: Transaction, ids: Sequence[str]) -> dict[str, tables.Ask]:
-    rows = tx.session.scalars(select(tables.Ask).where(tables.Ask.id.in_(ids)))
+def _rows(tx: Transaction, ids: Sequence[str]) -> dict[str, tables.PollRequest]:
+    rows = tx.session.scalars(select(tables.PollRequest).where(tables.PollRequest.id.in_(ids)))
     return {row.id: row for row in rows}

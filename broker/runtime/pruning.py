@@ -12,7 +12,7 @@ from sqlalchemy import ColumnElement, delete, exists, or_, select, tuple_, updat
 
 from broker.hooks import endpoints
 from broker.runtime import queries
-from broker.runtime.jobs import Tenure
+from broker.runtime.jobs import HeldLease
 from broker.store.tables import Attribute, Ban, Event, Head, Instance, Key, Outage
 from broker.store.transaction import Snapshot, Transaction
 
@@ -30,12 +30,12 @@ _MATTERS = Instance.keys.any(
 )
 
 
-async def prune(tenure: Tenure) -> None:
+async def prune(lease: HeldLease) -> None:
     for step in (_drop_events, _drop_outages):
-        while await tenure.write(step) == ROWS_AT_ONCE:
+        while await lease.write(step) == ROWS_AT_ONCE:
             pass
-    for refs in queries.chunks(await tenure.fleet.read(_prunable), INSTANCES_AT_ONCE):
-        await tenure.write(_drop_instances, refs)
+    for refs in queries.chunks(await lease.runtime.read(_prunable), INSTANCES_AT_ONCE):
+        await lease.write(_drop_instances, refs)
 
 
 def _horizon(db: Snapshot) -> datetime:

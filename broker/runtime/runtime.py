@@ -11,7 +11,7 @@ import structlog
 
 from broker.errors import Unavailable
 from broker.runtime import changes
-from broker.runtime.changes import News
+from broker.runtime.changes import Changes
 from broker.store.database import Database, unavailable
 from broker.store.engines import READERS
 from broker.store.transaction import Snapshot, Transaction
@@ -29,7 +29,7 @@ SILENT_SECONDS = 10
 log = structlog.get_logger()
 
 
-class Fleet:
+class Runtime:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.settings = database.settings
@@ -38,7 +38,7 @@ class Fleet:
         self.serial: int | None = None
         self.stopping = False
         self._looked_at = float("-inf")
-        self._listeners: list[Callable[[News], None]] = []
+        self._listeners: list[Callable[[Changes], None]] = []
         self._looking = asyncio.Lock()
         self._advanced = asyncio.Event()
         self._readers = ThreadPoolExecutor(READERS, "reader")
@@ -66,7 +66,7 @@ class Fleet:
         return time.monotonic() - self._looked_at < FRESH_SECONDS
 
     @contextmanager
-    def listening(self, listener: Callable[[News], None]) -> Iterator[None]:
+    def listening(self, listener: Callable[[Changes], None]) -> Iterator[None]:
         self._listeners.append(listener)
         try:
             yield
@@ -98,7 +98,7 @@ class Fleet:
         """Wakes all who wait, so that they can answer before their connections close."""
         self.stopping = True
         self._advanced.set()
-        self._spread(News(self.serial or 0, self.revision, everything=True))
+        self._spread(Changes(self.serial or 0, self.revision, everything=True))
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -128,7 +128,7 @@ class Fleet:
         finally:
             work.cancel()
 
-    def _spread(self, latest: News) -> None:
+    def _spread(self, latest: Changes) -> None:
         if latest.revision != self.revision:
             self._advanced.set()
             self._advanced = asyncio.Event()

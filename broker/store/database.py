@@ -61,10 +61,12 @@ class Database:
     @contextmanager
     def write(self) -> Iterator[Transaction]:
         with self._connection() as connection:
-            revision, notice, now = self.backend.begin_write(connection)
+            revision, change_serial, now = self.backend.begin_write(connection)
             with Session(connection) as session:
                 # Replicas agree on the database's time, not on their own.
-                tx = Transaction(session, self.settings, now or self.clock(), revision, notice)
+                tx = Transaction(
+                    session, self.settings, now or self.clock(), revision, change_serial
+                )
                 yield tx
                 session.flush()
                 if tx.finish():

@@ -24,7 +24,7 @@ class Lock(NamedTuple):
     """What a writer learns as it locks the head."""
 
     revision: int
-    notice: int
+    change_serial: int
     now: datetime | None
 
 
@@ -66,7 +66,7 @@ class Backend:
         """Call `wake` whenever another replica notifies."""
 
     @contextmanager
-    def serving(self, cure: str = "") -> Iterator[None]:
+    def serving(self, fix: str = "") -> Iterator[None]:
         yield
 
 
@@ -105,8 +105,10 @@ class Sqlite(Backend):
 
     def begin_write(self, connection: Connection) -> Lock:
         connection.exec_driver_sql("BEGIN IMMEDIATE")
-        revision, notice = connection.execute(select(Head.revision, Head.notice)).one()
-        return Lock(revision, notice, None)
+        revision, change_serial = connection.execute(
+            select(Head.revision, Head.change_serial)
+        ).one()
+        return Lock(revision, change_serial, None)
 
     def begin_migration(self, connection: Connection) -> None:
         connection.exec_driver_sql("BEGIN IMMEDIATE")
@@ -115,7 +117,7 @@ class Sqlite(Backend):
         return bool(connection.exec_driver_sql("PRAGMA quick_check(1)").scalar() == "ok")
 
     @contextmanager
-    def serving(self, cure: str = "Stop it; replicas need PostgreSQL.") -> Iterator[None]:
+    def serving(self, fix: str = "Stop it; replicas need PostgreSQL.") -> Iterator[None]:
         """The kernel drops this lock with its process, so any lease found under it is dead."""
         try:
             descriptor = os.open(f"{self.path.resolve()}.lock", os.O_CREAT | os.O_RDWR, 0o600)
@@ -125,7 +127,7 @@ class Sqlite(Backend):
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise CannotStart(f"Another broker is serving {self.path}. {cure}") from None
+                raise CannotStart(f"Another broker is serving {self.path}. {fix}") from None
             yield
 
 
@@ -167,9 +169,9 @@ class Postgres(Backend):
                     raise
                 connection.rollback()
                 connection.execute(self._EVICT_FROZEN_WRITER)
-        head = text("SELECT revision, notice, clock_timestamp() FROM head")
-        revision, notice, now = connection.execute(head).one()
-        return Lock(revision, notice, now.astimezone(UTC))
+        head = text("SELECT revision, change_serial, clock_timestamp() FROM head")
+        revision, change_serial, now = connection.execute(head).one()
+        return Lock(revision, change_serial, now.astimezone(UTC))
 
     def begin_migration(self, connection: Connection) -> None:
         connection.execute(text("SELECT pg_advisory_xact_lock(hashtext('broker migration'))"))

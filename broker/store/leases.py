@@ -39,59 +39,59 @@ def check(tx: Transaction, claim: Claim) -> None:
 
 
 def renew(
-    tx: Transaction, holder: str, jobs: Sequence[str], handovers: Mapping[str, dict[str, Any]]
+    tx: Transaction, replica: str, jobs: Sequence[str], handovers: Mapping[str, dict[str, Any]]
 ) -> list[Claim]:
     """Keep, take or give up leases until `holder` has its fair share of `jobs`."""
     tx.session.execute(
         delete(Lease).where(Lease.name.like(f"{_PRESENCE}%"), Lease.expires_at <= tx.now)
     )
     leases = {lease.name: lease for lease in tx.session.scalars(select(Lease))}
-    for name in (*jobs, _PRESENCE + holder):
+    for name in (*jobs, _PRESENCE + replica):
         if name not in leases:
-            leases[name] = Lease(name=name, holder="", epoch=0, expires_at=tx.now, handover={})
+            leases[name] = Lease(name=name, replica="", epoch=0, expires_at=tx.now, handover={})
             tx.session.add(leases[name])
-    presence = leases[_PRESENCE + holder]
-    presence.expires_at, presence.holder = tx.now + TERM, holder
+    presence = leases[_PRESENCE + replica]
+    presence.expires_at, presence.replica = tx.now + TERM, replica
     presence.handover = {"jobs": list(jobs)}
 
     for name, handover in handovers.items():
-        if leases[name].holder == holder:
+        if leases[name].replica == replica:
             leases[name].handover = handover
     offers = _offers(leases.values())
     # Apart, or one replica could poll every project while the others had only the light chores.
     projects = [leases[name] for name in jobs if name.startswith(_POLLING)]
     chores = [leases[name] for name in jobs if not name.startswith(_POLLING)]
-    held = _take_share(tx, holder, projects, offers) + _take_share(tx, holder, chores, offers)
+    held = _take_share(tx, replica, projects, offers) + _take_share(tx, replica, chores, offers)
     return [Claim(lease.name, lease.epoch, lease.handover) for lease in held]
 
 
 def _take_share(
-    tx: Transaction, holder: str, leases: Sequence[Lease], offers: Sequence[set[str]]
+    tx: Transaction, replica: str, leases: Sequence[Lease], offers: Sequence[set[str]]
 ) -> list[Lease]:
     # Settings may differ during a rollout, so a job is shared among those that know it.
     rivals = {lease.name: sum(lease.name in offer for offer in offers) for lease in leases}
     share = math.ceil(round(sum(1 / count for count in rivals.values()), 6))
     wanted = sorted(
-        (lease for lease in leases if lease.holder == holder or lease.expires_at <= tx.now),
-        key=lambda lease: (rivals[lease.name] > 1, lease.holder != holder),
+        (lease for lease in leases if lease.replica == replica or lease.expires_at <= tx.now),
+        key=lambda lease: (rivals[lease.name] > 1, lease.replica != replica),
     )
     for lease in wanted[share:]:
-        if lease.holder == holder:
+        if lease.replica == replica:
             _give_up(tx, lease)
     for lease in wanted[:share]:
-        if lease.holder != holder:
+        if lease.replica != replica:
             _note_if_abandoned(lease)
-            lease.holder, lease.epoch = holder, lease.epoch + 1
+            lease.replica, lease.epoch = replica, lease.epoch + 1
         lease.expires_at = tx.now + TERM
     return wanted[:share]
 
 
 def _give_up(tx: Transaction, lease: Lease) -> None:
-    lease.holder, lease.epoch, lease.expires_at = "", lease.epoch + 1, tx.now
+    lease.replica, lease.epoch, lease.expires_at = "", lease.epoch + 1, tx.now
 
 
 def _note_if_abandoned(lease: Lease) -> None:
-    if lease.holder:
+    if lease.replica:
         lease.handover = {**lease.handover, ABANDONED_AT: (lease.expires_at - TERM).timestamp()}
 
 
@@ -108,12 +108,12 @@ def offered(db: Snapshot) -> set[str]:
 def excuse_outage(tx: Transaction) -> None:
     """Give every holder time to come back, with the calls that it could not report."""
     until = tx.now + TERM / 2
-    lapsing = update(Lease).where(Lease.holder != "", Lease.expires_at < until)
+    lapsing = update(Lease).where(Lease.replica != "", Lease.expires_at < until)
     tx.session.execute(lapsing.values(expires_at=until))
 
 
-def release(tx: Transaction, holder: str, handovers: Mapping[str, dict[str, Any]]) -> None:
-    for lease in tx.session.scalars(select(Lease).where(Lease.holder == holder)):
+def release(tx: Transaction, replica: str, handovers: Mapping[str, dict[str, Any]]) -> None:
+    for lease in tx.session.scalars(select(Lease).where(Lease.replica == replica)):
         if lease.name.startswith(_PRESENCE):
             tx.session.delete(lease)
         else:

@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session
 
 from broker.config import Settings
 from broker.model import EventType
-from broker.store.tables import Event, Head, Instance, Notice
+from broker.store.tables import Change, Event, Head, Instance
 
 
 def iso(time: datetime) -> str:
@@ -37,11 +37,11 @@ class Transaction(Snapshot):
     """The only writer there is, across all replicas, until it commits."""
 
     def __init__(
-        self, session: Session, settings: Settings, now: datetime, revision: int, notice: int
+        self, session: Session, settings: Settings, now: datetime, revision: int, change_serial: int
     ) -> None:
         super().__init__(session, settings, now)
         self.revision = revision
-        self._notice = notice
+        self._change_serial = change_serial
         self._events: list[dict[str, Any]] = []
         self._changed: dict[tuple[str, str], list[object]] = {}
         self._touched: set[str] = set()
@@ -70,8 +70,8 @@ class Transaction(Snapshot):
         """Have every process forget what it cached of this VM."""
         self._touched.add(ref)
 
-    def asked(self, ask_id: str) -> None:
-        self._asks.add(ask_id)
+    def asked(self, request_id: str) -> None:
+        self._asks.add(request_id)
 
     def announce(self, topic: str) -> None:
         """Tell every process that something else changed, such as "tokens"."""
@@ -89,8 +89,8 @@ class Transaction(Snapshot):
             "asks": list(self._asks),
             "topics": list(self._topics),
         }
-        serial = self._notice + 1
+        serial = self._change_serial + 1
         connection = self.session.connection()
-        connection.execute(insert(Notice), {"serial": serial, "body": body})
-        connection.execute(update(Head), {"revision": self.revision, "notice": serial})
+        connection.execute(insert(Change), {"serial": serial, "body": body})
+        connection.execute(update(Head), {"revision": self.revision, "change_serial": serial})
         return True

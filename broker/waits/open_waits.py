@@ -13,8 +13,8 @@ from broker.instances import sources
 from broker.model import Principal
 from broker.runtime import poll_requests
 from broker.runtime.batcher import Batcher
-from broker.runtime.changes import News
-from broker.runtime.runtime import Fleet
+from broker.runtime.changes import Changes
+from broker.runtime.runtime import Runtime
 from broker.waits import members, result
 from broker.waits.request import WaitRequest
 
@@ -50,28 +50,28 @@ class _Wait:
         self.woken.set()
 
 
-class WaitingRoom:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+class OpenWaits:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
         self._open: dict[str, _Wait] = {}
         self._by_topic: defaultdict[str, set[_Wait]] = defaultdict(set)
-        self._loads = Batcher(fleet.read, members.load_each)
-        self._posts = Batcher(fleet.write, poll_requests.post)
+        self._loads = Batcher(runtime.read, members.load_each)
+        self._posts = Batcher(runtime.write, poll_requests.post)
 
     def __len__(self) -> int:
         return len(self._open)
 
     async def wait(self, who: Principal, request: WaitRequest) -> result.Ready:
-        sources.require_project(self._fleet.settings, who, request.project)
-        request.require_stored(self._fleet.settings)
+        sources.require_project(self._runtime.settings, who, request.project)
+        request.require_stored(self._runtime.settings)
         seconds = request.timeout
         if request.until:
-            seconds = min(seconds, (request.until - self._fleet.database.clock()).total_seconds())
+            seconds = min(seconds, (request.until - self._runtime.database.clock()).total_seconds())
         deadline = time.monotonic() + seconds
         confirm_by = max(deadline, time.monotonic() + min(request.timeout, CONFIRM_SECONDS))
         next_update = 0.0
         with self._admitted(request) as wait:
-            while not self._fleet.stopping:
+            while not self._runtime.stopping:
                 wait.woken.clear()
                 answer = wait.answer  # taken first, so that no member is older than it
                 await self._reload(wait)
@@ -94,7 +94,7 @@ class WaitingRoom:
     async def drain(self) -> None:
         await self._posts.drain()
 
-    def on_news(self, news: News) -> None:
+    def on_changes(self, news: Changes) -> None:
         for wait in self._open.values() if news.everything else ():
             wait.outdate(None)
         for vm in news.changed:
@@ -103,8 +103,8 @@ class WaitingRoom:
                 for wait in self._by_topic.get(topic, ()):
                     if vm.ref in wait.known or wait.request.may_include(vm):
                         wait.outdate(vm.ref)
-        for ask_id, ask in news.asked.items():
-            if ask and (asker := self._open.get(ask_id)) and asker.answer != ask.answer:
+        for request_id, ask in news.asked.items():
+            if ask and (asker := self._open.get(request_id)) and asker.answer != ask.answer:
                 asker.answer = ask.answer
                 asker.woken.set()
 
@@ -140,5 +140,5 @@ class WaitingRoom:
     ) -> asyncio.Future[None]:
         wait.asked = question
         return self._posts.submit(
-            poll_requests.Ask(wait.id, wait.request.project, question, seconds)
+            poll_requests.PollRequest(wait.id, wait.request.project, question, seconds)
         )

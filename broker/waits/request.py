@@ -10,7 +10,7 @@ from broker.errors import Problem
 from broker.instances.listing import InstanceFilter
 from broker.model import instance_ref
 from broker.runtime import queries
-from broker.runtime.changes import Changed
+from broker.runtime.changes import ChangedVm
 
 MAX_SECONDS = 3600
 
@@ -85,7 +85,7 @@ class WaitRequest(queries.Request):
     def ref(self, instance_id: str) -> str:
         return instance_ref(self.project, self.zone or "", instance_id)
 
-    def may_include(self, vm: Changed) -> bool:
+    def may_include(self, vm: ChangedVm) -> bool:
         """Spares most fleet waits a query when some VM changes. `selector` has the last word."""
         return (
             self.group in (None, vm.group)

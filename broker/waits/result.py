@@ -76,12 +76,12 @@ def judge(
 ) -> Ready | Pending:
     """Raises a `Problem` if waiting can't help."""
     if request.count is None:
-        verdict = _judge_one(request, members, answer, from_memory)
+        result = _judge_one(request, members, answer, from_memory)
     else:
-        verdict = _judge_fleet(request, request.count, members.values())
-    if isinstance(verdict, Pending) and answer.fault and answer.fault.lasting:
+        result = _judge_fleet(request, request.count, members.values())
+    if isinstance(result, Pending) and answer.fault and answer.fault.lasting:
         raise Problem(424, "source_failing", answer.fault.detail)
-    return verdict
+    return result
 
 
 def _judge_one(
@@ -135,8 +135,8 @@ def _lack(request: WaitRequest, vm: Member) -> Lack:
     if has_failed(vm.guest_status):
         return Lack("guest_failed", f"It reports: {vm.guest_status}", hopeless=True)
     if vm.attributes_enabled is False:
-        cure = why.enable_attributes_command(request.project, vm.zone, vm.name)
-        return Lack("attributes_disabled", f"Guest attributes are off. Run: {cure}", hopeless=True)
+        fix = why.enable_attributes_command(request.project, vm.zone, vm.name)
+        return Lack("attributes_disabled", f"Guest attributes are off. Run: {fix}", hopeless=True)
     if vm.status in STOPPED:
         return _lack_when_stopped(request, vm)
     if vm.keys:

@@ -103,7 +103,7 @@ def test_a_holder_that_has_not_noticed_a_takeover_writes_nothing(
     broker = start_broker(compute=SLEEPY)
     await_listing(broker)
     with psycopg.connect(database_url) as sql:
-        sql.execute("LOCK TABLE head; UPDATE leases SET holder = 'another', epoch = epoch + 1")
+        sql.execute("LOCK TABLE head; UPDATE leases SET replica = 'another', epoch = epoch + 1")
     vm = boot(attributes={KEY: new_key()})
     broker.http.post("/v1/refresh", json={"project": vm.project, "zone": vm.zone, "name": vm.name})
     eventually(lambda: leases.polling(vm.project) in refused)

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 from broker.auth import tokens
 from broker.instances import listing
 from broker.keys import actions
-from broker.model import Act
+from broker.model import Action
 from broker.salt.bootstrap_broker import KEY_EVENTS, Decision, apply, decisions_in
 from tests.support.broker import KEY, SOURCE, new_key, on_both_databases
 
@@ -46,10 +46,10 @@ def test_bans_and_unbans_keep_their_order_when_the_clock_steps_back(broker, boot
         address = listing.Address(vm.project, vm.zone, vm.instance_id)
         with broker.open_database() as database, database.write() as tx:
             tx.now = datetime.now(UTC) + timedelta(hours=hours)
-            return actions.act(tx, tokens.OWNER, address, what, fingerprint)
+            return actions.carry_out(tx, tokens.OWNER, address, what, fingerprint)
 
-    ban = Decision.of(act(one, Act.BAN, hours=3))
-    unban = next(decisions_in(act(other, Act.UNBAN, hours=2)))
-    again = act(one, Act.BAN, hours=1)
+    ban = Decision.of(act(one, Action.BAN, hours=3))
+    unban = next(decisions_in(act(other, Action.UNBAN, hours=2)))
+    again = act(one, Action.BAN, hours=1)
     assert ban.at < unban.at < Decision.of(again).at
     assert (again["reasons"], again["unbanned_at"]) == (["banned", "too_late"], None)

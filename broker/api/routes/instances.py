@@ -9,9 +9,9 @@ from pydantic import Field, model_validator
 from broker.api import problems, routing
 from broker.api.auth import Reader
 from broker.api.cache import InstanceCache
-from broker.api.routing import INSTANCE, AddressInPath, Json, TheFleet
+from broker.api.routing import INSTANCE, AddressInPath, Json, TheRuntime
 from broker.instances import listing, views, why
-from broker.instances.refresh import Prompts
+from broker.instances.refresh import Refresher
 from broker.runtime import queries
 
 router = routing.router("Instances")
@@ -41,45 +41,45 @@ async def get_instance(request: Request, who: Reader, address: AddressInPath) ->
 
 @router.get("/instances", response_model=listing.InstanceList)
 async def list_instances(
-    fleet: TheFleet, who: Reader, wanted: Annotated[listing.InstanceListing, Query()]
+    runtime: TheRuntime, who: Reader, wanted: Annotated[listing.InstanceListing, Query()]
 ) -> Response:
     """The VMs that exist."""
-    return Json(await fleet.read(routing.render_list, listing.page, who, wanted, "instances"))
+    return Json(await runtime.read(routing.render_list, listing.page, who, wanted, "instances"))
 
 
 @router.get(INSTANCE + "/attributes/{namespace}/{key}", response_class=PlainTextResponse)
 async def get_attribute(
-    fleet: TheFleet,
+    runtime: TheRuntime,
     who: Reader,
     address: AddressInPath,
     namespace: Annotated[queries.Text, Path()],
     key: Annotated[queries.Text, Path()],
 ) -> str:
     """One value, byte for byte as the guest published it."""
-    return await fleet.read(listing.attribute, who, address, f"{namespace}/{key}")
+    return await runtime.read(listing.attribute, who, address, f"{namespace}/{key}")
 
 
 @router.get(INSTANCE + "/why", response_model=why.Why)
-async def explain_instance(fleet: TheFleet, who: Reader, address: AddressInPath) -> Response:
+async def explain_instance(runtime: TheRuntime, who: Reader, address: AddressInPath) -> Response:
     """The chain from "selected by a source" to "ready", with a cure for what is broken."""
-    return Json(await fleet.read(why.explain_at, who, address))
+    return Json(await runtime.read(why.explain_at, who, address))
 
 
 @router.get(
     "/why", response_model=why.Why, responses=problems.documented({409: "An ambiguous name"})
 )
 async def explain_name(
-    fleet: TheFleet, who: Reader, name: Annotated[queries.MinionId, Query()]
+    runtime: TheRuntime, who: Reader, name: Annotated[queries.MinionId, Query()]
 ) -> Response:
     """The same chain, by VM name or minion id, even for a VM that the broker has never seen."""
-    return Json(await fleet.read(why.explain_named, who, name))
+    return Json(await runtime.read(why.explain_named, who, name))
 
 
 @router.post("/refresh", status_code=202, response_class=Response)
 async def refresh(request: Request, who: Reader, vm: Refresh) -> None:
     """Have a VM read now, ahead of its turn."""
-    prompts: Prompts = request.app.state.prompts
+    refresher: Refresher = request.app.state.refresher
     if vm.project and vm.zone and vm.name:
-        await prompts.by_name(who, vm.project, vm.zone, vm.name)
+        await refresher.by_name(who, vm.project, vm.zone, vm.name)
     else:
-        await prompts.by_minion_id(who, vm.minion_id or "")
+        await refresher.by_minion_id(who, vm.minion_id or "")

@@ -8,11 +8,11 @@ from typing_extensions import TypedDict
 
 from broker.api import problems, routing
 from broker.api.auth import Approver, Reader
-from broker.api.routing import INSTANCE, AddressInPath, Json, TheFleet
+from broker.api.routing import INSTANCE, AddressInPath, Json, TheRuntime
 from broker.instances import views
 from broker.keys import actions, adoption, listing
 from broker.keys.actions import KeyAddress
-from broker.model import Act, Reason
+from broker.model import Action, Reason
 from broker.runtime import queries
 
 router = routing.router("Keys")
@@ -47,10 +47,10 @@ class Comparisons(TypedDict):
 
 @router.get("/keys", response_model=listing.KeyList)
 async def list_keys(
-    fleet: TheFleet, who: Reader, wanted: Annotated[listing.KeyListing, Query()]
+    runtime: TheRuntime, who: Reader, wanted: Annotated[listing.KeyListing, Query()]
 ) -> Response:
     """Approved keys, unless `state` says otherwise."""
-    return Json(await fleet.read(routing.render_list, listing.page, who, wanted, "keys"))
+    return Json(await runtime.read(routing.render_list, listing.page, who, wanted, "keys"))
 
 
 @router.post(
@@ -59,21 +59,21 @@ async def list_keys(
     responses=problems.documented({409: "The VM has no such key, or the trust rules refuse"}),
 )
 async def act_on_key(
-    fleet: TheFleet, who: Approver, address: AddressInPath, act: Act, key: NamedKey
+    runtime: TheRuntime, who: Approver, address: AddressInPath, act: Action, key: NamedKey
 ) -> Response:
     """Approve, reject, ban or unban one key. Scope `approve`."""
-    return Json(await fleet.write(actions.act, who, address, act, key.fingerprint))
+    return Json(await runtime.write(actions.carry_out, who, address, act, key.fingerprint))
 
 
 @router.post("/keys/{act}", response_model=Outcomes)
-async def act_on_keys(fleet: TheFleet, who: Approver, act: Act, many: ManyKeys) -> Response:
+async def act_on_keys(runtime: TheRuntime, who: Approver, act: Action, many: ManyKeys) -> Response:
     """The same for many keys, skipping those that the rules refuse. Scope `approve`."""
-    return Json({"keys": await actions.act_on_many(fleet, who, act, many.keys, many.waive)})
+    return Json({"keys": await actions.carry_out_many(runtime, who, act, many.keys, many.waive)})
 
 
 @router.post("/adoptions", response_model=Comparisons)
-async def adopt_keys(fleet: TheFleet, who: Approver, accepted: Adoption) -> Response:
+async def adopt_keys(runtime: TheRuntime, who: Approver, accepted: Adoption) -> Response:
     """Compare a master's keys with the VMs', and approve those that match. Scope `approve`."""
     if accepted.confirm:
-        return Json({"keys": await adoption.adopt(fleet, who, accepted.keys, accepted.keep_ids)})
-    return Json({"keys": await fleet.read(adoption.compare, who, accepted.keys)})
+        return Json({"keys": await adoption.adopt(runtime, who, accepted.keys, accepted.keep_ids)})
+    return Json({"keys": await runtime.read(adoption.compare, who, accepted.keys)})

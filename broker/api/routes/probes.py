@@ -3,7 +3,7 @@
 from fastapi import APIRouter
 
 from broker.api import auth, problems
-from broker.api.routing import TheFleet
+from broker.api.routing import TheRuntime
 from broker.errors import Unavailable
 
 router = APIRouter(tags=["Probes"])
@@ -16,11 +16,11 @@ async def is_alive() -> dict[str, str]:
 
 
 @router.get("/readyz", responses=problems.documented({503: "It can't answer from its database"}))
-async def is_ready(fleet: TheFleet) -> dict[str, str]:
+async def is_ready(runtime: TheRuntime) -> dict[str, str]:
     """It can answer from its database."""
-    if fleet.stopping:
+    if runtime.stopping:
         raise Unavailable("stopping", "The broker is stopping.")
-    if not fleet.is_fresh:
+    if not runtime.is_fresh:
         with auth.without_cause():
-            await fleet.catch_up()
+            await runtime.catch_up()
     return {"status": "ok"}

@@ -5,7 +5,7 @@ from typing_extensions import TypedDict
 
 from broker.api import problems, routing
 from broker.api.auth import Admin, Reader, SaltMaster
-from broker.api.routing import Json, NoFilters, TheFleet
+from broker.api.routing import Json, NoFilters, TheRuntime
 from broker.instances import sources
 from broker.minions import masters
 from broker.runtime import queries
@@ -22,15 +22,15 @@ class Masters(TypedDict):
 
 
 @router.get("/sources", response_model=Sources)
-async def list_sources(fleet: TheFleet, who: Reader, _: NoFilters) -> Response:
+async def list_sources(runtime: TheRuntime, who: Reader, _: NoFilters) -> Response:
     """Each source's health, freshness and calls spent."""
-    return Json({"sources": await fleet.read(sources.describe, who)})
+    return Json({"sources": await runtime.read(sources.describe, who)})
 
 
 @router.get("/masters", response_model=Masters)
-async def list_masters(fleet: TheFleet, who: Reader, _: NoFilters) -> Response:
+async def list_masters(runtime: TheRuntime, who: Reader, _: NoFilters) -> Response:
     """Each salt-master that has reported: whether it is alive, its lag and its conflicts."""
-    return Json({"masters": await fleet.read(masters.describe, who)})
+    return Json({"masters": await runtime.read(masters.describe, who)})
 
 
 @router.put(
@@ -39,13 +39,13 @@ async def list_masters(fleet: TheFleet, who: Reader, _: NoFilters) -> Response:
     responses=problems.documented({409: "Another token's master has this name"}),
 )
 async def report_master(
-    fleet: TheFleet, who: SaltMaster, name: queries.MinionId, said: masters.Report
+    runtime: TheRuntime, who: SaltMaster, name: queries.MinionId, said: masters.Report
 ) -> None:
     """The engine's report. Scope `salt`."""
-    await masters.report(fleet, who, name, said)
+    await masters.report(runtime, who, name, said)
 
 
 @router.delete("/masters/{name}", status_code=204)
-async def forget_master(fleet: TheFleet, who: Admin, name: queries.MinionId) -> None:
+async def forget_master(runtime: TheRuntime, who: Admin, name: queries.MinionId) -> None:
     """Forget a master that was retired. Scope `admin`."""
-    await masters.forget(fleet, who, name)
+    await masters.forget(runtime, who, name)

@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 
 from broker.api import problems, routing
 from broker.api.auth import Admin
-from broker.api.routing import Json, NoFilters, TheFleet
+from broker.api.routing import Json, NoFilters, TheRuntime
 from broker.auth import tokens
 
 router = routing.router("Tokens")
@@ -24,9 +24,9 @@ class Created(TypedDict):
 
 
 @router.get("/tokens", response_model=Tokens)
-async def list_tokens(fleet: TheFleet, who: Admin, _: NoFilters) -> Response:
+async def list_tokens(runtime: TheRuntime, who: Admin, _: NoFilters) -> Response:
     """Scope `admin`."""
-    return Json({"tokens": await fleet.read(tokens.describe, who)})
+    return Json({"tokens": await runtime.read(tokens.describe, who)})
 
 
 @router.post(
@@ -35,14 +35,14 @@ async def list_tokens(fleet: TheFleet, who: Admin, _: NoFilters) -> Response:
     response_model=Created,
     responses=problems.documented({409: "The name is taken"}),
 )
-async def create_token(fleet: TheFleet, who: Admin, new: tokens.NewToken) -> Response:
+async def create_token(runtime: TheRuntime, who: Admin, new: tokens.NewToken) -> Response:
     """Scope `admin`."""
-    return Json({"name": new.name, "token": await fleet.write(tokens.create, who, new)}, 201)
+    return Json({"name": new.name, "token": await runtime.write(tokens.create, who, new)}, 201)
 
 
 @router.delete("/tokens/{name}", status_code=204)
 async def revoke_token(
-    fleet: TheFleet, who: Admin, name: Annotated[str, Path(pattern=tokens.NAME_PATTERN)]
+    runtime: TheRuntime, who: Admin, name: Annotated[str, Path(pattern=tokens.NAME_PATTERN)]
 ) -> None:
     """It fails on every replica within a second. Scope `admin`."""
-    await fleet.write(tokens.revoke, who, name)
+    await runtime.write(tokens.revoke, who, name)

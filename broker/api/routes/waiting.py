@@ -8,9 +8,9 @@ from typing_extensions import TypedDict
 
 from broker.api import problems, routing
 from broker.api.auth import Reader
-from broker.api.routing import Json, TheFleet
+from broker.api.routing import Json, TheRuntime
 from broker.events import feed
-from broker.waits.open_waits import WaitingRoom
+from broker.waits.open_waits import OpenWaits
 from broker.waits.request import WaitRequest
 from broker.waits.result import Ready
 
@@ -36,8 +36,8 @@ class Feed(TypedDict):
 )
 async def wait(request: Request, who: Reader, wanted: Annotated[WaitRequest, Query()]) -> Response:
     """Hold until one VM, or `count` VMs of a fleet, have what is asked for."""
-    room: WaitingRoom = request.app.state.room
-    return Json(await routing.hold(request, room.wait(who, wanted)))
+    waits: OpenWaits = request.app.state.waits
+    return Json(await routing.hold(request, waits.wait(who, wanted)))
 
 
 @router.get(
@@ -46,10 +46,10 @@ async def wait(request: Request, who: Reader, wanted: Annotated[WaitRequest, Que
     responses=problems.documented({410: "`after` is older than the history kept, or ahead of it"}),
 )
 async def follow_events(
-    request: Request, fleet: TheFleet, who: Reader, wanted: Annotated[feed.FeedRequest, Query()]
+    request: Request, runtime: TheRuntime, who: Reader, wanted: Annotated[feed.FeedRequest, Query()]
 ) -> Response:
     """The events after a revision, in order. Pass the answer's `revision` as the next `after`."""
-    batch = await routing.hold(request, feed.feed(fleet, who, wanted))
+    batch = await routing.hold(request, feed.feed(runtime, who, wanted))
     return Json(
         {"revision": batch.revision, "events": [orjson.Fragment(e.body) for e in batch.events]}
     )

@@ -7,7 +7,7 @@ from typing_extensions import TypedDict
 
 from broker.api import problems, routing
 from broker.api.auth import Admin
-from broker.api.routing import Json, TheFleet
+from broker.api.routing import Json, TheRuntime
 from broker.hooks import endpoints
 from broker.hooks.attempts import AttemptListing, AttemptView
 from broker.hooks.endpoints import EndpointView, WithSecret
@@ -41,64 +41,64 @@ class Replay(queries.Request):
         {409: "There are too many endpoints", 422: "A malformed request, or a refused destination"}
     ),
 )
-async def create_webhook(fleet: TheFleet, who: Admin, new: endpoints.NewEndpoint) -> Response:
+async def create_webhook(runtime: TheRuntime, who: Admin, new: endpoints.NewEndpoint) -> Response:
     """Send events from now on, signed and in order. Scope `admin`."""
-    return Json(await endpoints.create(fleet, who, new), 201)
+    return Json(await endpoints.create(runtime, who, new), 201)
 
 
 @router.get("/webhooks", response_model=Endpoints)
 async def list_webhooks(
-    fleet: TheFleet, who: Admin, wanted: Annotated[endpoints.EndpointFilter, Query()]
+    runtime: TheRuntime, who: Admin, wanted: Annotated[endpoints.EndpointFilter, Query()]
 ) -> Response:
     """Scope `admin`."""
-    return Json({"webhooks": await fleet.read(endpoints.describe, who, wanted)})
+    return Json({"webhooks": await runtime.read(endpoints.describe, who, wanted)})
 
 
 @router.get(ENDPOINT, response_model=EndpointView)
-async def get_webhook(fleet: TheFleet, who: Admin, endpoint: Id) -> Response:
+async def get_webhook(runtime: TheRuntime, who: Admin, endpoint: Id) -> Response:
     """Scope `admin`."""
-    return Json(await fleet.read(endpoints.get, who, endpoint))
+    return Json(await runtime.read(endpoints.get, who, endpoint))
 
 
 @router.delete(ENDPOINT, status_code=204)
-async def delete_webhook(fleet: TheFleet, who: Admin, endpoint: Id) -> None:
+async def delete_webhook(runtime: TheRuntime, who: Admin, endpoint: Id) -> None:
     """Scope `admin`."""
-    await fleet.write(endpoints.delete, who, endpoint)
+    await runtime.write(endpoints.delete, who, endpoint)
 
 
 @router.post(ENDPOINT + "/pause", response_model=EndpointView)
-async def pause_webhook(fleet: TheFleet, who: Admin, endpoint: Id) -> Response:
+async def pause_webhook(runtime: TheRuntime, who: Admin, endpoint: Id) -> Response:
     """Stop sending, and keep its place for as long as the history lasts. Scope `admin`."""
-    return Json(await fleet.write(endpoints.pause, who, endpoint))
+    return Json(await runtime.write(endpoints.pause, who, endpoint))
 
 
 @router.post(ENDPOINT + "/resume", response_model=EndpointView, responses=HISTORY_GONE)
-async def resume_webhook(fleet: TheFleet, who: Admin, endpoint: Id) -> Response:
+async def resume_webhook(runtime: TheRuntime, who: Admin, endpoint: Id) -> Response:
     """Go on where it stopped, or retry a failing one now. Scope `admin`."""
-    return Json(await fleet.write(endpoints.resume, who, endpoint))
+    return Json(await runtime.write(endpoints.resume, who, endpoint))
 
 
 @router.post(ENDPOINT + "/replay", response_model=EndpointView, responses=HISTORY_GONE)
-async def replay_webhook(fleet: TheFleet, who: Admin, endpoint: Id, replay: Replay) -> Response:
+async def replay_webhook(runtime: TheRuntime, who: Admin, endpoint: Id, replay: Replay) -> Response:
     """Move its cursor, back or forward. One that is stopped stays so. Scope `admin`."""
-    return Json(await fleet.write(endpoints.replay, who, endpoint, replay.after))
+    return Json(await runtime.write(endpoints.replay, who, endpoint, replay.after))
 
 
 @router.post(ENDPOINT + "/rotate", response_model=WithSecret)
-async def rotate_webhook_secret(fleet: TheFleet, who: Admin, endpoint: Id) -> Response:
+async def rotate_webhook_secret(runtime: TheRuntime, who: Admin, endpoint: Id) -> Response:
     """Make a new secret. The last one signs too, for a day. Scope `admin`."""
-    return Json(await fleet.write(endpoints.rotate, who, endpoint))
+    return Json(await runtime.write(endpoints.rotate, who, endpoint))
 
 
 @router.post(ENDPOINT + "/test", response_model=AttemptView)
-async def test_webhook(fleet: TheFleet, who: Admin, endpoint: Id) -> Response:
+async def test_webhook(runtime: TheRuntime, who: Admin, endpoint: Id) -> Response:
     """Send a `webhook.test` event now; `ok` tells how that went. Scope `admin`."""
-    return Json(await endpoints.send_test(fleet, who, endpoint))
+    return Json(await endpoints.send_test(runtime, who, endpoint))
 
 
 @router.get(ENDPOINT + "/attempts", response_model=Attempts)
 async def list_webhook_attempts(
-    fleet: TheFleet, who: Admin, endpoint: Id, wanted: Annotated[AttemptListing, Query()]
+    runtime: TheRuntime, who: Admin, endpoint: Id, wanted: Annotated[AttemptListing, Query()]
 ) -> Response:
     """Newest first. The last 1,000 are kept. Scope `admin`."""
-    return Json({"attempts": await fleet.read(endpoints.attempt_log, who, endpoint, wanted)})
+    return Json({"attempts": await runtime.read(endpoints.attempt_log, who, endpoint, wanted)})

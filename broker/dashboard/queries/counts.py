@@ -17,7 +17,7 @@ from sqlalchemy import ColumnElement, and_, select
 from broker.dashboard.queries.index import Index
 from broker.model import RUNNING, Flag, KeyState, Principal, Reason, Stage
 from broker.runtime import changes, queries
-from broker.runtime.runtime import Fleet
+from broker.runtime.runtime import Runtime
 from broker.store.tables import Instance, Key
 from broker.store.transaction import Snapshot
 
@@ -60,9 +60,9 @@ class Entry(NamedTuple):
 
 
 class Census:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         self.entries = Index[Entry]()
-        self._fleet = fleet
+        self._runtime = runtime
         self._by_ref: dict[str, Entry] = {}
         self._counts: Counter[Kind] = Counter()
         self._serial: int | None = None
@@ -73,7 +73,7 @@ class Census:
 
     async def catch_up(self) -> None:
         async with self._updating:
-            latest, entries = await self._fleet.read(_changes, self._serial)
+            latest, entries = await self._runtime.read(_changes, self._serial)
             if latest is None:
                 return
             if latest.everything:
@@ -99,7 +99,7 @@ class Census:
             self._by_ref[new.ref] = new
 
 
-def _changes(db: Snapshot, seen: int | None) -> tuple[changes.News | None, dict[str, Entry]]:
+def _changes(db: Snapshot, seen: int | None) -> tuple[changes.Changes | None, dict[str, Entry]]:
     latest = changes.since(db, seen)
     if latest is None:
         return None, {}

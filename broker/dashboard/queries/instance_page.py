@@ -13,7 +13,7 @@ from broker.store.transaction import Snapshot
 NAMESAKES_SHOWN = 10
 
 
-class Dossier(NamedTuple):
+class InstancePage(NamedTuple):
     vm: Instance
     view: views.Instance
     why: why.Why
@@ -22,7 +22,7 @@ class Dossier(NamedTuple):
     namesakes: list[Instance]
 
 
-def compile_for(db: Snapshot, who: Principal, address: listing.Address) -> Dossier:
+def load(db: Snapshot, who: Principal, address: listing.Address) -> InstancePage:
     vm = listing.find(db, who, address, or_gone=True)
     keys = sorted(vm.keys.values(), key=lambda key: key.first_seen_at, reverse=True)
     namesakes = (
@@ -32,7 +32,7 @@ def compile_for(db: Snapshot, who: Principal, address: listing.Address) -> Dossi
         .order_by(Instance.created_at.desc())
         .limit(NAMESAKES_SHOWN)
     )
-    return Dossier(
+    return InstancePage(
         vm,
         views.instance(vm, listing.attributes(db, [vm.ref])[vm.ref]),
         why.explain(db, vm),

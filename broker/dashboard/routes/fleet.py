@@ -20,17 +20,17 @@ router = pages.router()
 
 
 @router.get("/")
-async def show_fleet(visit: pages.Reading) -> Response:
-    wanted = visit.filters(search.Search)
-    found = search.find(visit.census, visit.who, wanted)
-    return visit.show(
+async def show_fleet(page: pages.Reading) -> Response:
+    wanted = page.filters(search.Search)
+    found = search.find(page.census, page.who, wanted)
+    return page.show(
         "fleet.html",
         wanted=wanted,
         found=found,
-        overview=Overview(visit.census, visit.who, visit.fleet.database.clock()),
+        overview=Overview(page.census, page.who, page.runtime.database.clock()),
         approval_bands=APPROVAL_BANDS,
         overdue_after=KEY_OVERDUE_AFTER,
-        **await visit.fleet.read(_details, visit.who, wanted, found),
+        **await page.runtime.read(_details, page.who, wanted, found),
     )
 
 

@@ -11,7 +11,7 @@ from broker.dashboard.queries import search
 from broker.dashboard.templating import counted
 from broker.keys import actions, previews
 from broker.keys.actions import KeyAddress
-from broker.model import Act, Reason, instance_ref
+from broker.model import Action, Reason, instance_ref
 
 router = pages.router()
 
@@ -35,36 +35,36 @@ class Decision(BaseModel):
 
 
 @router.get("/review")
-async def show_held_keys(visit: pages.Reading) -> Response:
-    wanted = visit.filters(search.Search).model_copy(update={"held": True})
-    found = search.find(visit.census, visit.who, wanted)
-    return visit.show(
+async def show_held_keys(page: pages.Reading) -> Response:
+    wanted = page.filters(search.Search).model_copy(update={"held": True})
+    found = search.find(page.census, page.who, wanted)
+    return page.show(
         "review.html",
         wanted=wanted,
         found=found,
-        vms=await visit.fleet.read(search.load, found.refs),
+        vms=await page.runtime.read(search.load, found.refs),
     )
 
 
 @router.post("/review/{act}")
 async def confirm_act(
-    visit: pages.Approving, act: Act, decision: Annotated[Decision, Form()]
+    page: pages.Approving, act: Action, decision: Annotated[Decision, Form()]
 ) -> Response:
     if not decision.key:
         return pages.go_to(decision.then, "Select at least one key first.")
     chosen = [choice.address for choice in decision.key]
-    forecasts = await visit.fleet.read(previews.rehearse, visit.who, act, chosen)
-    return visit.show("confirm.html", act=act, forecasts=forecasts, then=decision.then)
+    previewed = await page.runtime.read(previews.preview, page.who, act, chosen)
+    return page.show("confirm.html", act=act, previewed=previewed, then=decision.then)
 
 
 @router.post("/review/{act}/confirmed")
 async def carry_out_act(
-    visit: pages.Approving, act: Act, decision: Annotated[Decision, Form()]
+    page: pages.Approving, act: Action, decision: Annotated[Decision, Form()]
 ) -> Response:
     outcomes = []
     for waive, choices in groupby(decision.key, key=lambda choice: choice.waive):
         chosen = [choice.address for choice in choices]
-        outcomes += await actions.act_on_many(visit.fleet, visit.who, act, chosen, waive)
+        outcomes += await actions.carry_out_many(page.runtime, page.who, act, chosen, waive)
     refused = [
         (instance_ref(outcome["project"], outcome["zone"], outcome["instance_id"]), outcome)
         for outcome in outcomes
@@ -73,8 +73,8 @@ async def carry_out_act(
     summary = f"{act.done} {counted(len(outcomes) - len(refused), 'key')}."
     if not refused:
         return pages.go_to(decision.then, summary)
-    seen = [ref for ref, outcome in refused if visit.who.sees(outcome["project"])]
-    names = {vm.ref: vm.name for vm in await visit.fleet.read(search.load, seen)}
-    return visit.show(
+    seen = [ref for ref, outcome in refused if page.who.sees(outcome["project"])]
+    names = {vm.ref: vm.name for vm in await page.runtime.read(search.load, seen)}
+    return page.show(
         "refused.html", summary=summary, refused=refused, names=names, then=decision.then
     )

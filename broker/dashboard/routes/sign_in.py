@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import Form, Request, Response
 
 from broker.api.auth import SESSION_COOKIE, Authenticator
-from broker.api.routing import TheFleet
+from broker.api.routing import TheRuntime
 from broker.auth import sessions, tokens
 from broker.dashboard import pages
 from broker.errors import Problem
@@ -32,7 +32,7 @@ async def ask_for_token(request: Request, then: str = "/") -> Response:
 @router.post("/sign-in")
 async def sign_in(
     request: Request,
-    fleet: TheFleet,
+    runtime: TheRuntime,
     token: Annotated[str, Form()] = "",
     then: Annotated[str, Form()] = "/",
 ) -> Response:
@@ -41,21 +41,21 @@ async def sign_in(
     if await authenticator.by_digest(token_digest) is None:
         refusal = "This token is unknown, expired or revoked."
         return pages.render(request, "sign_in.html", 403, then=then, refusal=refusal)
-    return _admit(request, await fleet.write(sessions.begin, token_digest), then)
+    return _admit(request, await runtime.write(sessions.begin, token_digest), then)
 
 
 @router.get(sessions.LINK_PATH)
-async def sign_in_by_link(request: Request, fleet: TheFleet, code: str = "") -> Response:
+async def sign_in_by_link(request: Request, runtime: TheRuntime, code: str = "") -> Response:
     try:
-        return _admit(request, await fleet.write(sessions.begin_by_link, code), "/")
+        return _admit(request, await runtime.write(sessions.begin_by_link, code), "/")
     except Problem as spent:
         return pages.render(request, "sign_in.html", 403, then="/", refusal=spent.detail)
 
 
 @router.post("/sign-out")
-async def sign_out(request: Request, fleet: TheFleet) -> Response:
+async def sign_out(request: Request, runtime: TheRuntime) -> Response:
     if secret := request.cookies.get(SESSION_COOKIE):
-        await fleet.write(sessions.end, secret)
+        await runtime.write(sessions.end, secret)
     response = pages.go_to("/sign-in", "You are signed out.")
     response.delete_cookie(SESSION_COOKIE)
     return response

@@ -13,28 +13,28 @@ router = pages.router()
 
 
 @router.get("/sources")
-async def show_sources(visit: pages.Reading) -> Response:
-    return visit.show(
+async def show_sources(page: pages.Reading) -> Response:
+    return page.show(
         "sources.html",
-        sources=await visit.fleet.read(sources.describe, visit.who),
-        masters=await visit.fleet.read(masters.describe, visit.who),
-        speed=visit.fleet.settings.compute.speed,
+        sources=await page.runtime.read(sources.describe, page.who),
+        masters=await page.runtime.read(masters.describe, page.who),
+        speed=page.runtime.settings.compute.speed,
     )
 
 
 @router.post("/masters/{name}/forget")
-async def forget_master(visit: pages.Administering, name: queries.MinionId) -> Response:
-    await masters.forget(visit.fleet, visit.who, name)
+async def forget_master(page: pages.Administering, name: queries.MinionId) -> Response:
+    await masters.forget(page.runtime, page.who, name)
     return pages.go_to("/sources", f"Forgot {name}.")
 
 
 @router.get("/events")
-async def show_events(visit: pages.Reading) -> Response:
-    window = visit.filters(timeline.Window)
-    return visit.show(
+async def show_events(page: pages.Reading) -> Response:
+    window = page.filters(timeline.Window)
+    return page.show(
         "events.html",
         window=window,
-        timeline=await visit.fleet.read(timeline.read, visit.who, window),
+        timeline=await page.runtime.read(timeline.read, page.who, window),
         types=list(EventType),
-        sources=sources.visible(visit.fleet.settings, visit.who),
+        sources=sources.visible(page.runtime.settings, page.who),
     )

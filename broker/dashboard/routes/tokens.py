@@ -20,34 +20,34 @@ class Typed(BaseModel):
 
 
 @router.get("/tokens")
-async def show_tokens(visit: pages.Administering) -> Response:
-    return await _listing(visit, Typed(), None)
+async def show_tokens(page: pages.Administering) -> Response:
+    return await _listing(page, Typed(), None)
 
 
 @router.post("/tokens")
-async def create_token(visit: pages.Administering, typed: Annotated[Typed, Form()]) -> Response:
+async def create_token(page: pages.Administering, typed: Annotated[Typed, Form()]) -> Response:
     try:
         new = pages.parse(tokens.NewToken, typed.model_dump())
-        secret = await visit.fleet.write(tokens.create, visit.who, new)
+        secret = await page.runtime.write(tokens.create, page.who, new)
     except Problem as refusal:
-        return await _listing(visit, typed, refusal)
-    return visit.show("secret.html", what=f"The token {new.name}", secret=secret, then="/tokens")
+        return await _listing(page, typed, refusal)
+    return page.show("secret.html", what=f"The token {new.name}", secret=secret, then="/tokens")
 
 
 @router.post("/tokens/{name}/revoke")
 async def revoke_token(
-    visit: pages.Administering, name: Annotated[str, Path(pattern=tokens.NAME_PATTERN)]
+    page: pages.Administering, name: Annotated[str, Path(pattern=tokens.NAME_PATTERN)]
 ) -> Response:
-    await visit.fleet.write(tokens.revoke, visit.who, name)
+    await page.runtime.write(tokens.revoke, page.who, name)
     return pages.go_to("/tokens", f"Revoked {name}.")
 
 
-async def _listing(visit: pages.Visit, typed: Typed, refusal: Problem | None) -> Response:
-    return visit.show(
+async def _listing(page: pages.PageRequest, typed: Typed, refusal: Problem | None) -> Response:
+    return page.show(
         "tokens.html",
         refusal.status if refusal else 200,
-        tokens=await visit.fleet.read(tokens.describe, visit.who),
-        projects=list(filter(visit.who.sees, visit.fleet.settings.projects)),
+        tokens=await page.runtime.read(tokens.describe, page.who),
+        projects=list(filter(page.who.sees, page.runtime.settings.projects)),
         typed=typed,
         refusal=refusal,
     )

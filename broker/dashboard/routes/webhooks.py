@@ -27,82 +27,80 @@ class Typed(BaseModel):
 
 
 @router.get("/webhooks")
-async def show_endpoints(visit: pages.Administering) -> Response:
-    return await _listing(visit, Typed(), None)
+async def show_endpoints(page: pages.Administering) -> Response:
+    return await _listing(page, Typed(), None)
 
 
 @router.post("/webhooks")
-async def add_endpoint(visit: pages.Administering, typed: Annotated[Typed, Form()]) -> Response:
+async def add_endpoint(page: pages.Administering, typed: Annotated[Typed, Form()]) -> Response:
     try:
         new = pages.parse(endpoints.NewEndpoint, typed.model_dump())
-        return _show_secret(visit, await endpoints.create(visit.fleet, visit.who, new))
+        return _show_secret(page, await endpoints.create(page.runtime, page.who, new))
     except Problem as refusal:
-        return await _listing(visit, typed, refusal)
+        return await _listing(page, typed, refusal)
 
 
 @router.get(PATH)
-async def show_endpoint(visit: pages.Administering, endpoint: EndpointId) -> Response:
-    wanted = visit.filters(AttemptListing)
-    return visit.show(
+async def show_endpoint(page: pages.Administering, endpoint: EndpointId) -> Response:
+    wanted = page.filters(AttemptListing)
+    return page.show(
         "webhook.html",
-        endpoint=await visit.fleet.read(endpoints.get, visit.who, endpoint),
-        attempts=await visit.fleet.read(endpoints.attempt_log, visit.who, endpoint, wanted),
+        endpoint=await page.runtime.read(endpoints.get, page.who, endpoint),
+        attempts=await page.runtime.read(endpoints.attempt_log, page.who, endpoint, wanted),
         wanted=wanted,
     )
 
 
 @router.post(f"{PATH}/test")
-async def send_test(visit: pages.Administering, endpoint: EndpointId) -> Response:
-    attempt = await endpoints.send_test(visit.fleet, visit.who, endpoint)
+async def send_test(page: pages.Administering, endpoint: EndpointId) -> Response:
+    attempt = await endpoints.send_test(page.runtime, page.who, endpoint)
     notice = "The test event arrived." if attempt["ok"] else f"The test failed. {attempt['error']}"
     return pages.go_to(f"/webhooks/{endpoint}", notice)
 
 
 @router.post(f"{PATH}/replay")
 async def replay(
-    visit: pages.Administering, endpoint: EndpointId, after: Annotated[queries.Revision, Form()]
+    page: pages.Administering, endpoint: EndpointId, after: Annotated[queries.Revision, Form()]
 ) -> Response:
-    await visit.fleet.write(endpoints.replay, visit.who, endpoint, after)
+    await page.runtime.write(endpoints.replay, page.who, endpoint, after)
     return pages.go_to(f"/webhooks/{endpoint}", f"It goes on from event #{after + 1}.")
 
 
 @router.post(f"{PATH}/pause")
-async def pause(visit: pages.Administering, endpoint: EndpointId) -> Response:
-    await visit.fleet.write(endpoints.pause, visit.who, endpoint)
+async def pause(page: pages.Administering, endpoint: EndpointId) -> Response:
+    await page.runtime.write(endpoints.pause, page.who, endpoint)
     return pages.go_to(f"/webhooks/{endpoint}", "Paused. It keeps its place.")
 
 
 @router.post(f"{PATH}/resume")
-async def resume(visit: pages.Administering, endpoint: EndpointId) -> Response:
-    await visit.fleet.write(endpoints.resume, visit.who, endpoint)
+async def resume(page: pages.Administering, endpoint: EndpointId) -> Response:
+    await page.runtime.write(endpoints.resume, page.who, endpoint)
     return pages.go_to(f"/webhooks/{endpoint}", "It goes on where it stopped.")
 
 
 @router.post(f"{PATH}/rotate")
-async def rotate(visit: pages.Administering, endpoint: EndpointId) -> Response:
-    return _show_secret(visit, await visit.fleet.write(endpoints.rotate, visit.who, endpoint))
+async def rotate(page: pages.Administering, endpoint: EndpointId) -> Response:
+    return _show_secret(page, await page.runtime.write(endpoints.rotate, page.who, endpoint))
 
 
 @router.post(f"{PATH}/delete")
-async def delete(visit: pages.Administering, endpoint: EndpointId) -> Response:
-    await visit.fleet.write(endpoints.delete, visit.who, endpoint)
+async def delete(page: pages.Administering, endpoint: EndpointId) -> Response:
+    await page.runtime.write(endpoints.delete, page.who, endpoint)
     return pages.go_to("/webhooks", "Deleted the endpoint.")
 
 
-def _show_secret(visit: pages.Visit, endpoint: endpoints.WithSecret) -> Response:
+def _show_secret(page: pages.PageRequest, endpoint: endpoints.WithSecret) -> Response:
     then = f"/webhooks/{endpoint['id']}"
-    return visit.show(
-        "secret.html", what="The signing secret", secret=endpoint["secret"], then=then
-    )
+    return page.show("secret.html", what="The signing secret", secret=endpoint["secret"], then=then)
 
 
-async def _listing(visit: pages.Visit, typed: Typed, refusal: Problem | None) -> Response:
-    return visit.show(
+async def _listing(page: pages.PageRequest, typed: Typed, refusal: Problem | None) -> Response:
+    return page.show(
         "webhooks.html",
         refusal.status if refusal else 200,
-        endpoints=await visit.fleet.read(endpoints.describe, visit.who),
+        endpoints=await page.runtime.read(endpoints.describe, page.who),
         types=list(EventType),
-        sources=sources.visible(visit.fleet.settings, visit.who),
+        sources=sources.visible(page.runtime.settings, page.who),
         typed=typed,
         refusal=refusal,
     )

@@ -5,14 +5,14 @@ from broker.store.tables.access import SignIn, Token
 from broker.store.tables.health import Master, Outage, SourceHealth
 from broker.store.tables.instances import Attribute, Ban, Instance, Key, Label
 from broker.store.tables.log import Event, Head
-from broker.store.tables.replicas import Ask, Lease, Notice
+from broker.store.tables.replicas import Change, Lease, PollRequest
 from broker.store.tables.webhooks import Attempt, Endpoint, EndpointState
 
 __all__ = [
-    "Ask",
     "Attempt",
     "Attribute",
     "Ban",
+    "Change",
     "Endpoint",
     "EndpointState",
     "Event",
@@ -22,8 +22,8 @@ __all__ = [
     "Label",
     "Lease",
     "Master",
-    "Notice",
     "Outage",
+    "PollRequest",
     "SignIn",
     "SourceHealth",
     "Token",

@@ -32,7 +32,7 @@ class Instance(Base):
     instance_id: Mapped[str]
     name: Mapped[str] = mapped_column(index=True)
     status: Mapped[str]
-    fingerprint: Mapped[str]
+    etag: Mapped[str]
     labels: Mapped[dict[str, str]]
     created_at: Mapped[datetime]
     started_at: Mapped[datetime]

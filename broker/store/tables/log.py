@@ -21,7 +21,7 @@ class Head(Base):
     revision: Mapped[int]
     # Events up to this revision are no longer kept.
     pruned_revision: Mapped[int]
-    notice: Mapped[int]
+    change_serial: Mapped[int]
 
 
 class Event(Base):

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Mapped, mapped_column
 from broker.store.columns import Base
 
 
-class Notice(Base):
+class Change(Base):
     """What one transaction changed, so that each process can wake just those whom it concerns."""
 
     __tablename__ = "notices"
@@ -17,7 +17,7 @@ class Notice(Base):
     body: Mapped[dict[str, Any]]
 
 
-class Ask(Base):
+class PollRequest(Base):
     """A prompt or an open wait, on its way to whichever replica polls the project."""
 
     __tablename__ = "asks"
@@ -33,7 +33,7 @@ class Lease(Base):
     __tablename__ = "leases"
 
     name: Mapped[str] = mapped_column(primary_key=True)
-    holder: Mapped[str]
+    replica: Mapped[str]
     epoch: Mapped[int]
     expires_at: Mapped[datetime]
     # What the next holder needs to know, such as the calls lately spent.
