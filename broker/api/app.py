@@ -10,7 +10,6 @@ from starlette.types import ASGIApp
 from broker import dashboard
 from broker.api import metrics, problems
 from broker.api.auth import Authenticator
-from broker.api.cache import InstanceCache, Shortcut
 from broker.api.guard import Guard
 from broker.api.routes import instances, keys, probes, status, tokens, waiting, webhooks
 from broker.instances.refresh import Refresher
@@ -31,7 +30,6 @@ async def serving(runtime: Runtime) -> AsyncIterator[ASGIApp]:
     )
     app.state.runtime = runtime
     app.state.authenticator = authenticator = Authenticator(runtime)
-    app.state.cache = cache = InstanceCache(runtime)
     app.state.waits = waits = OpenWaits(runtime)
     app.state.refresher = Refresher(runtime)
     problems.install(app)
@@ -40,11 +38,6 @@ async def serving(runtime: Runtime) -> AsyncIterator[ASGIApp]:
     metrics.install(app)
     dashboard.install(app)
 
-    with (
-        runtime.listening(authenticator.on_changes),
-        runtime.listening(cache.on_changes),
-        runtime.listening(waits.on_changes),
-    ):
-        yield Guard(Shortcut(app, cache, authenticator))
-        cache.close()
+    with runtime.listening(authenticator.on_changes), runtime.listening(waits.on_changes):
+        yield Guard(app)
         await waits.drain()

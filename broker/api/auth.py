@@ -31,12 +31,9 @@ class Authenticator:
         if news.concerns("tokens"):
             self._principals = {}
 
-    def remembered(self, token_digest: str) -> Principal | None:
-        who = self._principals.get(token_digest) if self._runtime.is_fresh else None
-        return who if who and self._in_force(who) else None
-
     async def by_digest(self, token_digest: str) -> Principal | None:
-        if who := self.remembered(token_digest):
+        who = self._principals.get(token_digest) if self._runtime.is_fresh else None
+        if who and self._in_force(who):
             return who
         principals = self._principals  # dropped whole if a token changes meanwhile
         who = await self._runtime.read(tokens.principal_of, token_digest)

@@ -59,10 +59,6 @@ async def feed(runtime: Runtime, who: Principal, request: FeedRequest) -> Batch:
     after = request.after
     while True:
         batch = await runtime.read(read, who, request, after, request.limit)
-        if batch.revision > runtime.revision:
-            await (
-                runtime.catch_up()
-            )  # or a client could see an event, and then a cache from before it
         after, remaining = batch.revision, deadline - time.monotonic()
         if batch.events or remaining <= 0 or runtime.stopping:
             return batch

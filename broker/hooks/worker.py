@@ -45,11 +45,7 @@ class DeliveryWorker:
     async def _next_round(self) -> Round | None:
         self._changed.clear()
         self._owed.clear()
-        runtime = self._lease.runtime
-        due = await runtime.read(outbox.next_round, self._id)
-        if due and due.end > runtime.revision:
-            await runtime.catch_up()  # or a receiver that calls back could get an older answer
-        return due
+        return await self._lease.runtime.read(outbox.next_round, self._id)
 
     async def _deliver(self, sender: Sender, due: Round) -> None:
         deadline = time.monotonic() + ROUND_SECONDS

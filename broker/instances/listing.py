@@ -113,12 +113,6 @@ def attribute(db: Snapshot, who: Principal, address: Address, path: str) -> str:
     return row.value
 
 
-def by_ref(db: Snapshot, refs: Sequence[str]) -> dict[str, views.Instance]:
-    """Those that exist."""
-    query = _SELECT_SHOWN.where(Instance.ref.in_(refs), Instance.gone_at.is_(None))
-    return _shown(db, queries.records(db, query))
-
-
 def page(db: Snapshot, who: Principal, wanted: InstanceListing) -> InstanceList:
     query = wanted.narrow(_SELECT_SHOWN, who)
     if (refs := wanted.candidates(db)) is not None:

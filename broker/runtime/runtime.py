@@ -91,7 +91,7 @@ class Runtime:
         """Returns when there is a later event, the time is up, or the broker is stopping."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while self.revision == revision and not self.stopping:
+                while self.revision <= revision and not self.stopping:
                     await self._advanced.wait()
 
     def begin_stopping(self) -> None:

@@ -42,7 +42,7 @@ def test_only_the_probes_and_the_reference_are_open(broker):
             assert status == (200 if path in ("/healthz", "/readyz") else 401), path
 
 
-def test_a_revoked_or_expired_token_fails_even_for_a_cached_vm(broker, boot):
+def test_a_revoked_or_expired_token_fails_even_after_it_has_worked(broker, boot):
     vm = boot(status="TERMINATED")
     eventually(lambda: (broker.instance(vm) or {}).get("read_at"))
     made = broker.http.post("/v1/tokens", json={"name": "ci", "scope": "read"}).json()["token"]

@@ -2,8 +2,7 @@ import subprocess
 
 import pytest
 
-from broker.api import cache, routing
-from broker.errors import Unavailable
+from broker.api import routing
 from broker.instances import listing
 from tests.support.broker import (
     KEY,
@@ -209,8 +208,7 @@ def test_a_body_past_the_limit_is_refused(broker):
     assert post(body + b" ").status_code == post(iter([body, b" "])).status_code == 413
 
 
-def test_vms_that_were_read_ahead_stay_up_to_date(broker, cloud, monkeypatch):
-    monkeypatch.setattr(cache, "READ_AHEAD_AFTER", 2)
+def test_one_vm_reads_the_same_as_in_the_list(broker, cloud):
     vms = cloud.create_members(
         PROJECT, ZONE, "web", "web-v1", 9, labels=LABELS, status="TERMINATED"
     )
@@ -222,21 +220,9 @@ def test_vms_that_were_read_ahead_stay_up_to_date(broker, cloud, monkeypatch):
     assert by_name["instance_id"] == successor.instance_id
 
 
-def test_a_vm_that_was_read_is_served_from_memory_again_after_a_change(
-    broker, boot, cloud, monkeypatch
-):
-    vm, queries, get = boot(attributes={"app/n": "1"}), [], listing.get
-    monkeypatch.setattr(listing, "get", lambda *args: queries.append(args) or get(*args))
-
-    def remembered():
-        queries.clear()
-        return attributes(broker, vm) and not queries
-
-    def unreachable(*_):
-        raise Unavailable("database_unavailable", "Only the cache may answer.")
-
-    eventually(remembered)
-    monkeypatch.setattr(listing, "get", unreachable)
+def test_a_vm_that_was_read_before_shows_its_change_and_its_deletion(broker, boot, cloud):
+    vm = boot(attributes={"app/n": "1"})
+    eventually(lambda: attributes(broker, vm) == {"app": {"n": "1"}})
     cloud.publish(vm, "app/n", "2")
     eventually(lambda: attributes(broker, vm) == {"app": {"n": "2"}})
     cloud.delete(vm)

@@ -8,7 +8,6 @@ from pydantic import Field, model_validator
 
 from broker.api import problems, routing
 from broker.api.auth import Reader
-from broker.api.cache import InstanceCache
 from broker.api.routing import INSTANCE, AddressInPath, Json, TheRuntime
 from broker.instances import listing, views, why
 from broker.instances.refresh import Refresher
@@ -33,10 +32,9 @@ class Refresh(queries.Request):
 
 
 @router.get(INSTANCE, response_model=views.Instance)
-async def get_instance(request: Request, who: Reader, address: AddressInPath) -> Response:
+async def get_instance(runtime: TheRuntime, who: Reader, address: AddressInPath) -> Response:
     """One VM, by name or instance id."""
-    cache: InstanceCache = request.app.state.cache
-    return Json(await cache.load(who, address))
+    return Json(await runtime.read(listing.get, who, address))
 
 
 @router.get("/instances", response_model=listing.InstanceList)
