@@ -13,6 +13,7 @@ from broker.errors import Problem, Unavailable
 from broker.model import Principal, Scope
 from broker.runtime.changes import Changes
 from broker.runtime.runtime import Runtime
+from broker.store.tables import Token
 
 SESSION_COOKIE = "broker_session"
 
@@ -27,8 +28,8 @@ class Authenticator:
         self._principals: dict[str, Principal] = {}
         self._google = GoogleCallers(runtime.settings.google)
 
-    def on_changes(self, news: Changes) -> None:
-        if news.concerns("tokens"):
+    def on_changes(self, changes: Changes) -> None:
+        if changes.touch(Token):
             self._principals = {}
 
     async def by_digest(self, token_digest: str) -> Principal | None:

@@ -64,7 +64,6 @@ def create(tx: Transaction, who: Principal, new: NewToken) -> str:
             expires_at=tx.now + timedelta(seconds=lifetime) if lifetime else None,
         )
     )
-    tx.announce("tokens")
     return secret
 
 
@@ -73,7 +72,6 @@ def revoke(tx: Transaction, who: Principal, name: str) -> None:
     if token is None or not who.covers(token.projects):
         raise Problem(404, "unknown_token", f"No token in force is called {name}.")
     token.revoked_at = tx.now
-    tx.announce("tokens")
 
 
 def describe(db: Snapshot, who: Principal) -> list[TokenView]:

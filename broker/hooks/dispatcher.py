@@ -3,11 +3,12 @@
 import asyncio
 from typing import Any
 
-from broker.hooks import endpoints, outbox
+from broker.hooks import outbox
 from broker.hooks.worker import DeliveryWorker
 from broker.runtime.batcher import Batcher
 from broker.runtime.changes import Changes
 from broker.runtime.jobs import HeldLease
+from broker.store.tables import Endpoint
 
 
 class Dispatcher:
@@ -40,6 +41,6 @@ class Dispatcher:
         self._running.remove(endpoint_id)
         self._changed.set()  # it may have been resumed while its courier was leaving
 
-    def _on_changes(self, news: Changes) -> None:
-        if news.concerns(endpoints.TOPIC):
+    def _on_changes(self, changes: Changes) -> None:
+        if changes.touch(Endpoint):
             self._changed.set()

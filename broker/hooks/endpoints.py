@@ -25,7 +25,6 @@ from broker.runtime.runtime import Runtime
 from broker.store.tables import Endpoint, EndpointState, Event
 from broker.store.transaction import Snapshot, Transaction, iso
 
-TOPIC = "webhooks"
 TEST_TYPE = "webhook.test"
 MAX_ENDPOINTS = 200
 OLD_SECRET_SIGNS_FOR = timedelta(days=1)
@@ -107,13 +106,13 @@ def attempt_log(
 
 
 def pause(tx: Transaction, who: Principal, endpoint_id: str) -> EndpointView:
-    endpoint = _change(tx, who, endpoint_id)
+    endpoint = _find(tx, who, endpoint_id)
     endpoint.state, endpoint.retry_at = EndpointState.PAUSED, None
     return _view(tx, endpoint)
 
 
 def resume(tx: Transaction, who: Principal, endpoint_id: str) -> EndpointView:
-    endpoint = _change(tx, who, endpoint_id)
+    endpoint = _find(tx, who, endpoint_id)
     require_history(tx, endpoint.cursor)
     endpoint.state = EndpointState.ENABLED
     forget_failures(endpoint)
@@ -121,7 +120,7 @@ def resume(tx: Transaction, who: Principal, endpoint_id: str) -> EndpointView:
 
 
 def replay(tx: Transaction, who: Principal, endpoint_id: str, after: int) -> EndpointView:
-    endpoint = _change(tx, who, endpoint_id)
+    endpoint = _find(tx, who, endpoint_id)
     require_history(tx, after)
     endpoint.cursor = after
     endpoint.replays += 1
@@ -131,14 +130,14 @@ def replay(tx: Transaction, who: Principal, endpoint_id: str, after: int) -> End
 
 
 def rotate(tx: Transaction, who: Principal, endpoint_id: str) -> WithSecret:
-    endpoint = _change(tx, who, endpoint_id)
+    endpoint = _find(tx, who, endpoint_id)
     endpoint.old_secret, endpoint.secret = endpoint.secret, _new_secret()
     endpoint.old_secret_until = tx.now + OLD_SECRET_SIGNS_FOR
     return {**_view(tx, endpoint), "secret": endpoint.secret}
 
 
 def delete(tx: Transaction, who: Principal, endpoint_id: str) -> None:
-    tx.session.delete(_change(tx, who, endpoint_id))
+    tx.session.delete(_find(tx, who, endpoint_id))
 
 
 async def send_test(runtime: Runtime, who: Principal, endpoint_id: str) -> AttemptView:
@@ -194,7 +193,6 @@ def _add(tx: Transaction, who: Principal, url: str, new: NewEndpoint) -> WithSec
     )
     tx.session.add(endpoint)
     tx.session.flush()
-    tx.announce(TOPIC)
     return {**_view(tx, endpoint), "secret": endpoint.secret}
 
 
@@ -208,11 +206,6 @@ def _record_test(
 
 def _new_secret() -> str:
     return "whsec_" + base64.b64encode(secrets.token_bytes(32)).decode()
-
-
-def _change(tx: Transaction, who: Principal, endpoint_id: str) -> Endpoint:
-    tx.announce(TOPIC)
-    return _find(tx, who, endpoint_id)
 
 
 def _find(db: Snapshot, who: Principal, endpoint_id: str) -> Endpoint:

@@ -109,4 +109,3 @@ def _fail(tx: Transaction, endpoint: Endpoint, outcome: Outcome) -> None:
 def _disable(tx: Transaction, endpoint: Endpoint, cause: str) -> None:
     log.error("webhook disabled", endpoint=endpoint.id, cause=cause)
     endpoint.state, endpoint.problem, endpoint.retry_at = EndpointState.DISABLED, cause, None
-    tx.announce(endpoints.TOPIC)

@@ -5,11 +5,12 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 
-from broker.hooks import endpoints, outbox
+from broker.hooks import outbox
 from broker.hooks.outbox import Round
 from broker.hooks.sender import Sender
 from broker.runtime.changes import Changes
 from broker.runtime.jobs import RENEW_SECONDS, HeldLease
+from broker.store.tables import Endpoint
 
 # A round ends after this long, which bounds what a crash makes a receiver see twice.
 ROUND_SECONDS = 1
@@ -59,9 +60,9 @@ class DeliveryWorker:
         finally:  # also when the broker stops, so that a restart repeats nothing that was taken
             await self._settle(due)
 
-    def _on_changes(self, news: Changes) -> None:
-        if news.concerns(endpoints.TOPIC):
+    def _on_changes(self, changes: Changes) -> None:
+        if changes.touch(Endpoint, self._id):
             self._changed.set()
-        if self._changed.is_set() or news.revision != self._revision:
-            self._revision = news.revision
+        if self._changed.is_set() or changes.revision != self._revision:
+            self._revision = changes.revision
             self._owed.set()

@@ -54,7 +54,6 @@ def _record(tx: Transaction, known: dict[str, Instance], seen: Observation) -> T
         before = None
     elif vm.gone_at is None:
         before = views.description(vm)
-        tx.touched(vm.ref)
     elif seen.direct:
         before, vm.gone_at = None, None
     else:
@@ -70,9 +69,10 @@ def _record(tx: Transaction, known: dict[str, Instance], seen: Observation) -> T
 
     if seen.gone:
         vm.gone_at = tx.now
-        _announce(tx, vm, EventType.INSTANCE_DELETED)
+        tx.emit(EventType.INSTANCE_DELETED, views.description(vm), vm.ref)
     elif before != views.description(vm):
-        _announce(tx, vm, EventType.INSTANCE_UPDATED if before else EventType.INSTANCE_DISCOVERED)
+        kind = EventType.INSTANCE_UPDATED if before else EventType.INSTANCE_DISCOVERED
+        tx.emit(kind, views.description(vm), vm.ref)
     if seen.reading and vm.selected:
         _store_attributes(tx, vm, seen.reading)
     _judge(tx, vm, seen.reading if vm.selected else None)
@@ -83,14 +83,7 @@ def _has_pinned_key(vm: Instance) -> bool:
     return any(key.pinned for key in vm.keys.values())
 
 
-def _announce(tx: Transaction, vm: Instance, kind: EventType) -> None:
-    tx.emit(kind, views.description(vm), vm.ref)
-    tx.changed(vm)
-
-
 def _apply_facts(tx: Transaction, vm: Instance, facts: Facts) -> None:
-    if vm.name and vm.name != facts.name:
-        tx.changed(vm)  # for those who know it by its old name
     if (vm.status, vm.started_at) != (facts.status, facts.started_at):
         vm.status_since = tx.now
     if vm.labels != facts.labels:
@@ -120,13 +113,9 @@ def _place(tx: Transaction, vm: Instance) -> None:
 def _note_read(tx: Transaction, vm: Instance, seen: Observation) -> None:
     if seen.read_fault:
         vm.read_fault, vm.unreadable_since = seen.read_fault, vm.unreadable_since or tx.now
-        tx.changed(vm)
     elif seen.read_at:
         if vm.unreadable_since and not _has_pinned_key(vm):
             outages.add(tx, vm.source, vm.ref, vm.unreadable_since)
-        # A wait on a stopped VM goes on until it has been read since the stop.
-        if vm.unreadable_since or not vm.read_at or vm.read_at < vm.status_since:
-            tx.changed(vm)
         vm.read_at = max(seen.read_at, vm.read_at or seen.read_at)
         vm.read_fault = vm.unreadable_since = None
     if seen.reading and vm.selected:
@@ -156,7 +145,6 @@ def _store_attributes(tx: Transaction, vm: Instance, reading: Reading) -> None:
         if path == STATUS_ATTRIBUTE:
             vm.guest_status = value and value[:MAX_GUEST_STATUS]
         vm.published_at = tx.now
-        tx.changed(vm)
 
 
 def _summary(value: str) -> dict[str, object]:

@@ -41,8 +41,6 @@ def record_listing(tx: Transaction, project: str, took: float, unreachable: list
             whole = outages.is_gap(tx, row.listed_at, began_at)
             for extent in [""] if whole else {*row.unreachable, *unreachable}:
                 outages.add(tx, row.name, extent, row.listed_at)
-        if row.listed_at is None or row.unreachable != unreachable:
-            tx.announce("sources")
         row.listed_at, row.unreachable = tx.now, unreachable
 
 
@@ -57,7 +55,6 @@ def record_faults(tx: Transaction, project: str, faults: Mapping[str, Fault]) ->
             row.failing_since = None
             tx.emit(EventType.SOURCE_RECOVERED, data)
         row.faults = listed
-    tx.announce("sources")
 
 
 def _rows(db: Snapshot, project: str) -> Sequence[SourceHealth]:

@@ -55,10 +55,7 @@ class Why(TypedDict):
 
 
 def restage(tx: Transaction, vm: Instance) -> None:
-    stage = _stage(vm, _links(tx, vm, masters=()))
-    if vm.stage is not stage:
-        vm.stage = stage
-        tx.touched(vm.ref)
+    vm.stage = _stage(vm, _links(tx, vm, masters=()))
 
 
 def explain(db: Snapshot, vm: Instance) -> Why:

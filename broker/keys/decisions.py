@@ -79,7 +79,6 @@ def _store(
     old = {key.fingerprint: key for key in before}
     for dropped in old.keys() - {key.fingerprint for key in after}:
         del vm.keys[dropped]
-        tx.changed(vm)
     changed = [key for key in after if key != old.get(key.fingerprint)]
     # The old key steps down before the new one steps up: for the constraints, and for readers.
     for key in sorted(changed, key=lambda key: key.pinned):
@@ -89,7 +88,6 @@ def _store(
             setattr(row, name, getattr(key, name))
         row.reasons = list(key.reasons)
         vm.keys[key.fingerprint] = row
-        tx.changed(vm)
         was = old.get(key.fingerprint)
         if was is None or (was.decided_at, was.source) != (key.decided_at, key.source):
             row.revision, row.installed = tx.revision + 1, False

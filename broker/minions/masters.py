@@ -132,7 +132,6 @@ def _save(tx: Transaction, who: Principal, name: str, said: Report) -> bool:
             **fields,
         )
     )
-    tx.announce("masters")
     return only_advanced
 
 
@@ -141,7 +140,6 @@ def _delete(tx: Transaction, who: Principal, name: str) -> None:
     if master is None or not _sees_whole(tx, who, master):
         raise Problem(404, "unknown_master", f"No master reports as {name}.")
     tx.session.delete(master)
-    tx.announce("masters")
 
 
 async def _mark_installed(runtime: Runtime, only_advanced: bool) -> None:

@@ -44,7 +44,9 @@ class ProjectPoller:
         async with asyncio.TaskGroup() as context.tasks:
             await self._load()
             with ExitStack() as stack:
-                stack.enter_context(runtime.listening(lambda news: self._take_asks(news.asked)))
+                stack.enter_context(
+                    runtime.listening(lambda changes: self._take_asks(changes.requests))
+                )
                 self._every(stack, context.settings.compute.list_seconds, context.listing_due.set)
                 self._every(stack, TIDY_SECONDS, self._tidy)
                 self._take_asks(await runtime.read(poll_requests.load, project=context.project))

@@ -1,58 +1,51 @@
-"""What has been committed since a process last looked, by itself or by any other."""
+"""Reads what any process has committed since this one last looked."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any
 
 from sqlalchemy import select
 
 from broker.runtime import poll_requests
-from broker.store.tables import Change, Head
-from broker.store.transaction import Snapshot
+from broker.store.columns import Base
+from broker.store.tables import Change, Head, PollRequest
+from broker.store.transaction import ChangedVm, Snapshot
 
-# Further behind than this, starting afresh is cheaper than catching up.
+# A process that is further behind than this reloads everything instead of catching up.
 KEPT_CHANGES = 2000
-
-
-class ChangedVm(NamedTuple):
-    """Just enough of a VM to tell whose waits it may concern."""
-
-    ref: str
-    name: str
-    group: str | None
-    template: str | None
-    labels: dict[str, str]
 
 
 @dataclass(slots=True)
 class Changes:
     serial: int
     revision: int
-    # Notices were missed, so anything may have changed.
+    # Some changes were missed, so anything may be different.
     everything: bool = False
-    changed: list[ChangedVm] = field(default_factory=list)
-    touched: set[str] = field(default_factory=set)
-    # None for an ask that was withdrawn.
-    asked: dict[str, poll_requests.PollRequest | None] = field(default_factory=dict)
-    topics: set[str] = field(default_factory=set)
+    # The first primary key column of each changed row, by table.
+    rows: defaultdict[str, set[Any]] = field(default_factory=lambda: defaultdict(set))
+    vms: list[ChangedVm] = field(default_factory=list)
+    # The changed poll requests as they stand now, by id. None for one that was withdrawn.
+    requests: dict[str, poll_requests.PollRequest | None] = field(default_factory=dict)
 
-    def concerns(self, topic: str) -> bool:
-        return self.everything or topic in self.topics
+    def touch(self, table: type[Base], key: object = None) -> bool:
+        """Whether the row with this key, or without one any row of the table, may have changed."""
+        changed = self.rows.get(table.__tablename__, ())
+        return self.everything or (bool(changed) if key is None else key in changed)
 
 
 def since(db: Snapshot, seen: int | None) -> Changes | None:
     connection = db.session.connection()
-    news = Changes(*connection.execute(select(Head.change_serial, Head.revision)).one())
-    if news.serial == seen:
+    changes = Changes(*connection.execute(select(Head.change_serial, Head.revision)).one())
+    if changes.serial == seen:
         return None
-    if seen is None or not 0 < news.serial - seen <= KEPT_CHANGES:
-        news.everything = True
-        news.asked.update(poll_requests.load(db))
-        return news
+    if seen is None or not 0 < changes.serial - seen <= KEPT_CHANGES:
+        changes.everything = True
+        changes.requests.update(poll_requests.load(db))
+        return changes
     for body in connection.scalars(select(Change.body).where(Change.serial > seen)):
-        news.changed += (ChangedVm(*entry) for entry in body["changed"])
-        news.touched.update(body["touched"])
-        news.asked.update(dict.fromkeys(body["asks"]))
-        news.topics.update(body["topics"])
-    if news.asked:
-        news.asked.update(poll_requests.load(db, ids=list(news.asked)))
-    return news
+        changes.vms += map(ChangedVm._make, body["vms"])
+        for table, keys in body["rows"].items():
+            changes.rows[table].update(keys)
+    if ids := list(changes.rows[PollRequest.__tablename__]):
+        changes.requests.update(dict.fromkeys(ids) | poll_requests.load(db, ids=ids))
+    return changes

@@ -1,14 +1,14 @@
-"""Prompts and open waits, as rows: any replica takes the request, but only one polls the project.
+"""Refresh requests and open waits, saved in a table for the replica that polls the project.
 
-The poller writes back what it has learnt *since* the ask reached it. That is how a wait knows
-that a fact is fresh, with no clocks to compare.
+Any replica takes a request, but only one polls each project. That one writes back what it has
+learnt since the request reached it. So a wait knows that a fact is fresh, without comparing clocks.
 """
 
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
-from sqlalchemy import delete, select
+from sqlalchemy import select
 
 from broker.model import Fault
 from broker.store import tables
@@ -21,7 +21,7 @@ class Question(NamedTuple):
     handle: str = ""
     # Whether to read its attributes, and not only to look it up.
     read: bool = True
-    # False for a prompt, which is served once and wants no answer.
+    # False for a refresh request, which is served once and needs no answer.
     waiting: bool = True
     # The refs of the members that a fleet wait still lacks.
     lacking: Sequence[str] = ()
@@ -44,27 +44,26 @@ class PollRequest(NamedTuple):
     answer: Answer = Answer()
 
 
-def post(tx: Transaction, asks: Sequence[PollRequest]) -> list[None]:
-    """Open or update asks. One with no time left is withdrawn."""
-    latest = {ask.id: ask for ask in asks}
+def post(tx: Transaction, requests: Sequence[PollRequest]) -> list[None]:
+    """Open or update requests. One with no time left is withdrawn."""
+    latest = {request.id: request for request in requests}
     rows = _rows(tx, list(latest))
-    for ask in latest.values():
-        tx.asked(ask.id)
-        if ask.seconds > 0:
-            row = rows.get(ask.id) or tables.PollRequest(id=ask.id, project=ask.project, answer={})
-            row.question = ask.question._asdict()
-            row.expires_at = tx.now + timedelta(seconds=ask.seconds)
+    for request in latest.values():
+        row = rows.get(request.id)
+        if request.seconds > 0:
+            row = row or tables.PollRequest(id=request.id, project=request.project, answer={})
+            row.question = request.question._asdict()
+            row.expires_at = tx.now + timedelta(seconds=request.seconds)
             tx.session.add(row)
-    withdrawn = [ask.id for ask in latest.values() if ask.seconds <= 0]
-    tx.session.execute(delete(tables.PollRequest).where(tables.PollRequest.id.in_(withdrawn)))
-    return [None] * len(asks)
+        elif row:
+            tx.session.delete(row)
+    return [None] * len(requests)
 
 
 def answer(tx: Transaction, answers: Mapping[str, Answer]) -> None:
     for request_id, row in _rows(tx, list(answers)).items():
         fault = answers[request_id].fault
         row.answer = {**answers[request_id]._asdict(), "fault": fault and list(fault)}
-        tx.asked(request_id)
 
 
 def load(
@@ -75,17 +74,17 @@ def load(
         query = query.where(tables.PollRequest.id.in_(ids))
     if project is not None:
         query = query.where(tables.PollRequest.project == project)
-    asks = {}
+    requests = {}
     for row in db.session.connection().execute(query):
         fault = row.answer.get("fault")
-        asks[row.id] = PollRequest(
+        requests[row.id] = PollRequest(
             row.id,
             row.project,
             Question(**row.question),
             (row.expires_at - db.now).total_seconds(),
             Answer(**{**row.answer, "fault": fault and Fault(*fault)}),
         )
-    return asks
+    return requests
 
 
 def _rows(tx: Transaction, ids: Sequence[str]) -> dict[str, tables.PollRequest]:

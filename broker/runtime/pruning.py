@@ -88,5 +88,3 @@ def _drop_instances(tx: Transaction, refs: Sequence[str]) -> None:
     connection.execute(delete(Attribute).where(Attribute.ref.in_(refs)))
     # Should one come back after all, its next read must count as news.
     connection.execute(update(Instance).where(these).values(read_digest=None, guest_status=None))
-    for ref in refs:
-        tx.touched(ref)

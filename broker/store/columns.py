@@ -72,6 +72,10 @@ class Base(DeclarativeBase):
         dict[str, Any]: JSON,
     }
 
+    def is_routine(self, columns: set[str]) -> bool:
+        """Whether an update of just these columns is bookkeeping that no process need hear of."""
+        return not columns
+
 
 def index_where(name: str, condition: str, *columns: str, unique: bool = False) -> Index:
     where = text(condition)

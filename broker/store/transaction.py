@@ -1,23 +1,36 @@
-"""What reading and writing code is handed. A change and its event commit together or not at all."""
+"""Snapshots to read from, and transactions that commit a change together with its events."""
 
 import uuid
+from collections import defaultdict
 from collections.abc import Mapping
 from datetime import datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
-from sqlalchemy import insert, select, update
+from sqlalchemy import insert, inspect, select, update
+from sqlalchemy.event import listen
 from sqlalchemy.orm import Session
 
 from broker.config import Settings
 from broker.model import EventType
+from broker.store.columns import Base
 from broker.store.tables import Change, Event, Head, Instance
 
 
 def iso(time: datetime) -> str:
     """Fixed in width, so that times also sort as text."""
     return time.isoformat(timespec="microseconds").replace("+00:00", "Z")
+
+
+class ChangedVm(NamedTuple):
+    """Enough about a changed VM to tell which waits it may concern."""
+
+    ref: str
+    name: str
+    group: str | None
+    template: str | None
+    labels: dict[str, str]
 
 
 class Snapshot:
@@ -34,7 +47,12 @@ class Snapshot:
 
 
 class Transaction(Snapshot):
-    """The only writer there is, across all replicas, until it commits."""
+    """The only writer there is, across all replicas, until it commits.
+
+    To say that something changed, change its row through `session`. The transaction notes every
+    such row by itself, and each process learns of it through `runtime.changes`. A bulk statement
+    is not noted, so use one only for rows that nothing follows. `emit` adds an event for users.
+    """
 
     def __init__(
         self, session: Session, settings: Settings, now: datetime, revision: int, change_serial: int
@@ -43,10 +61,9 @@ class Transaction(Snapshot):
         self.revision = revision
         self._change_serial = change_serial
         self._events: list[dict[str, Any]] = []
-        self._changed: dict[tuple[str, str], list[object]] = {}
-        self._touched: set[str] = set()
-        self._asks: set[str] = set()
-        self._topics: set[str] = set()
+        self._rows: defaultdict[str, set[Any]] = defaultdict(set)
+        self._vms: dict[tuple[str, str], ChangedVm] = {}
+        listen(session, "after_flush", self._note_changes)
 
     def emit(
         self,
@@ -61,36 +78,36 @@ class Transaction(Snapshot):
         where = {"project": data["project"], "source": data["source"], "ref": ref}
         self._events.append({**event, **where, "timestamp": self.now, "body": body})
 
-    def changed(self, vm: Instance) -> None:
-        """Have every process wake the waits that this VM may concern."""
-        self._changed[vm.ref, vm.name] = [vm.ref, vm.name, vm.group, vm.template, vm.labels]
-        self._touched.add(vm.ref)
-
-    def touched(self, ref: str) -> None:
-        """Have every process forget what it cached of this VM."""
-        self._touched.add(ref)
-
-    def asked(self, request_id: str) -> None:
-        self._asks.add(request_id)
-
-    def announce(self, topic: str) -> None:
-        """Tell every process that something else changed, such as "tokens"."""
-        self._topics.add(topic)
-
     def finish(self) -> bool:
-        """Write the log. Returns whether there is any news."""
-        if self._events:
-            self.session.connection().execute(insert(Event), self._events)
-        elif not (self._touched or self._asks or self._topics):
-            return False
-        body = {
-            "changed": list(self._changed.values()),
-            "touched": list(self._touched),
-            "asks": list(self._asks),
-            "topics": list(self._topics),
-        }
-        serial = self._change_serial + 1
+        """Write the events, and the record of what changed. Returns whether anything did."""
         connection = self.session.connection()
+        if self._events:
+            connection.execute(insert(Event), self._events)
+        elif not self._rows:
+            return False
+        rows = {table: list(keys) for table, keys in self._rows.items()}
+        body = {"rows": rows, "vms": list(map(list, self._vms.values()))}
+        serial = self._change_serial + 1
         connection.execute(insert(Change), {"serial": serial, "body": body})
         connection.execute(update(Head), {"revision": self.revision, "change_serial": serial})
         return True
+
+    def _note_changes(self, session: Session, _: object) -> None:
+        modified = (row for row in session.dirty if not row.is_routine(_modified_columns(row)))
+        for row in (*session.new, *session.deleted, *modified):
+            key, *_ = inspect(row).mapper.primary_key_from_instance(row)
+            self._rows[row.__tablename__].add(key)
+            if isinstance(row, Instance):
+                self._note_vm(row)
+            elif hasattr(row, "ref") and (vm := session.get(Instance, row.ref)):
+                self._note_vm(vm)
+
+    def _note_vm(self, vm: Instance) -> None:
+        # A wait may still know a renamed VM by its old name.
+        for name in (vm.name, *inspect(vm).attrs.name.history.deleted):
+            self._vms[vm.ref, name] = ChangedVm(vm.ref, name, vm.group, vm.template, vm.labels)
+
+
+def _modified_columns(row: Base) -> set[str]:
+    state = inspect(row)
+    return {name for name in state.committed_state if state.attrs[name].history.has_changes()}

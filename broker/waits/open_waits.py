@@ -94,16 +94,16 @@ class OpenWaits:
     async def drain(self) -> None:
         await self._posts.drain()
 
-    def on_changes(self, news: Changes) -> None:
-        for wait in self._open.values() if news.everything else ():
+    def on_changes(self, changes: Changes) -> None:
+        for wait in self._open.values() if changes.everything else ():
             wait.outdate(None)
-        for vm in news.changed:
+        for vm in changes.vms:
             zone_path, project = vm.ref.rpartition("/")[0], vm.ref.partition("/")[0]
             for topic in (vm.ref, f"{zone_path}/{vm.name}", project):
                 for wait in self._by_topic.get(topic, ()):
                     if vm.ref in wait.known or wait.request.may_include(vm):
                         wait.outdate(vm.ref)
-        for request_id, ask in news.asked.items():
+        for request_id, ask in changes.requests.items():
             if ask and (asker := self._open.get(request_id)) and asker.answer != ask.answer:
                 asker.answer = ask.answer
                 asker.woken.set()

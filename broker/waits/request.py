@@ -10,7 +10,7 @@ from broker.errors import Problem
 from broker.instances.listing import InstanceFilter
 from broker.model import instance_ref
 from broker.runtime import queries
-from broker.runtime.changes import ChangedVm
+from broker.store.transaction import ChangedVm
 
 MAX_SECONDS = 3600
 

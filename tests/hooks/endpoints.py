@@ -34,8 +34,7 @@ class Hook:
 
     def backdate(self, **times):
         with self.broker.open_database() as database, database.write() as tx:
-            tx.session.execute(update(Endpoint).where(Endpoint.id == self.id).values(times))
-            tx.announce("webhooks")
+            tx.session.merge(Endpoint(id=self.id, **times))
 
 
 def prune(broker, revision):

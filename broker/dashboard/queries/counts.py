@@ -80,7 +80,7 @@ class Census:
                 self.entries, self._by_ref = Index(list(entries.values())), entries
                 self._counts = Counter(entry.kind for entry in self.entries)
             else:
-                for ref in latest.touched:
+                for ref in {vm.ref for vm in latest.vms}:
                     self._replace(self._by_ref.get(ref), entries.get(ref))
             self._serial = latest.serial
 
@@ -106,7 +106,7 @@ def _changes(db: Snapshot, seen: int | None) -> tuple[changes.Changes | None, di
     if latest.everything:
         entries = sorted(_load(db))
     else:
-        chunks = queries.chunks(list(latest.touched))
+        chunks = queries.chunks(list({vm.ref for vm in latest.vms}))
         entries = [entry for refs in chunks for entry in _load(db, Instance.ref.in_(refs))]
     return latest, {entry.ref: entry for entry in entries}
 

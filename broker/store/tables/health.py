@@ -21,6 +21,9 @@ class SourceHealth(Base):
     faults: Mapped[list[dict[str, Any]]] = mapped_column(JSON)
     failing_since: Mapped[datetime | None]
 
+    def is_routine(self, columns: set[str]) -> bool:
+        return columns <= {"listed_at"}
+
 
 class Outage(Base):
     """Time in which the broker couldn't poll, which makes no key late."""

@@ -5,7 +5,7 @@ from datetime import datetime
 from sqlalchemy import JSON, ForeignKey, Index
 from sqlalchemy.orm import Mapped, attribute_keyed_dict, mapped_column, relationship
 
-from broker.model import Flag, KeyState, Revocation, Stage
+from broker.model import STOPPED, Flag, KeyState, Revocation, Stage
 from broker.store.columns import AnyText, Base, index_where, unique_where
 
 
@@ -66,6 +66,10 @@ class Instance(Base):
         collection_class=attribute_keyed_dict("fingerprint"), cascade="all, delete-orphan"
     )
     label_index: Mapped[list["Label"]] = relationship(cascade="all, delete-orphan")
+
+    def is_routine(self, columns: set[str]) -> bool:
+        # A wait for a stopped VM goes on until the VM has been read since it stopped.
+        return not columns or (columns == {"read_at"} and self.status not in STOPPED)
 
 
 class Label(Base):

@@ -38,3 +38,6 @@ class Lease(Base):
     expires_at: Mapped[datetime]
     # What the next holder needs to know, such as the calls lately spent.
     handover: Mapped[dict[str, Any]]
+
+    def is_routine(self, columns: set[str]) -> bool:
+        return True

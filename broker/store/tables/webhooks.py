@@ -47,6 +47,9 @@ class Endpoint(Base):
     retry_at: Mapped[datetime | None]
     problem: Mapped[str | None]
 
+    def is_routine(self, columns: set[str]) -> bool:
+        return columns <= {"cursor", "attempts"}
+
 
 class Attempt(Base):
     __tablename__ = "attempts"
