@@ -21,10 +21,12 @@ from sqlalchemy.orm import selectinload
 from broker import pem
 from broker.config import Settings, Source
 from broker.emulator import Control
-from broker.instances import observations, source_health, views, why
+from broker.events.types import EventType
+from broker.instances import observations, source_health, why
+from broker.instances.facts import Facts
 from broker.instances.observations import Observation
-from broker.keys import trust
-from broker.model import EventType, Facts, instance_ref
+from broker.keys import trust, views
+from broker.model import instance_ref
 from broker.pollers import readings
 from broker.runtime import queries
 from broker.store.tables import Attribute, Instance, Key

@@ -15,7 +15,7 @@ import uvloop
 
 from benchmarks.harness import Row, emulated_cloud, running_broker
 from benchmarks.seeding import rsa_like_key
-from broker.model import EventType
+from broker.events.types import EventType
 from tests.support.broker import Broker, eventually
 from tests.support.receiver import LOOPBACK, emit
 

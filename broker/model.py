@@ -1,6 +1,6 @@
 """The words that every part shares, as plain types."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
@@ -38,19 +38,6 @@ class KeyState(StrEnum):
     HELD = "held"
     REJECTED = "rejected"
     REVOKED = "revoked"
-
-
-class Reason(StrEnum):
-    """Why a key is held."""
-
-    INVALID_KEY = "invalid_key"
-    BANNED = "banned"
-    KEY_CHANGED = "key_changed"
-    SERVICE_ACCOUNT = "service_account"
-    TOO_LATE = "too_late"
-    ID_TAKEN = "id_taken"
-    OTHER_SOURCE = "other_source"
-    DUPLICATE_KEY = "duplicate_key"
 
 
 class Revocation(StrEnum):
@@ -97,22 +84,6 @@ class Stage(StrEnum):
     READY = "ready"
 
 
-class EventType(StrEnum):
-    INSTANCE_DISCOVERED = "instance.discovered"
-    INSTANCE_UPDATED = "instance.updated"
-    INSTANCE_DELETED = "instance.deleted"
-    ATTRIBUTE_SET = "attribute.set"
-    ATTRIBUTE_DELETED = "attribute.deleted"
-    KEY_APPROVED = "key.approved"
-    KEY_HELD = "key.held"
-    KEY_REJECTED = "key.rejected"
-    KEY_REVOKED = "key.revoked"
-    KEY_BANNED = "key.banned"
-    KEY_UNBANNED = "key.unbanned"
-    SOURCE_FAILING = "source.failing"
-    SOURCE_RECOVERED = "source.recovered"
-
-
 def instance_ref(project: str, zone: str, instance_id: str) -> str:
     """A VM's identity. Names repeat; ids don't."""
     return f"{project}/{zone}/{instance_id}"
@@ -124,39 +95,6 @@ def is_ready(guest_status: str | None) -> bool:
 
 def has_failed(guest_status: str | None) -> bool:
     return (guest_status or "").partition(":")[0].strip().lower() == "failed"
-
-
-@dataclass(frozen=True, slots=True)
-class Facts:
-    """What Compute says about a VM. The guest has no say in any of it."""
-
-    project: str
-    zone: str
-    instance_id: str
-    name: str
-    status: str
-    etag: str
-    labels: dict[str, str]
-    created_at: datetime
-    started_at: datetime
-    service_account: str | None
-    attributes_enabled: bool | None
-    group: str | None
-    template: str | None
-    container_image: str | None
-    internal_ip: str | None
-    disks: list[dict[str, str | bool]]
-
-
-@dataclass(frozen=True, slots=True)
-class Reading:
-    """What a guest says, by `namespace/key`."""
-
-    values: Mapping[str, str]
-    digest: str
-    flags: frozenset[Flag] = frozenset()
-    # Set when only these attributes were read: any other stored one stands.
-    only: frozenset[str] | None = None
 
 
 class Fault(NamedTuple):

@@ -16,10 +16,12 @@ import structlog
 import uvloop
 from apscheduler.schedulers.asyncio import AsyncIOScheduler
 
+from broker import dashboard
 from broker.api import app, server
 from broker.config import Settings
 from broker.errors import CannotStart
 from broker.hooks.dispatcher import Dispatcher
+from broker.instances import settings_changes
 from broker.pollers.compute import Compute
 from broker.pollers.project import ProjectPoller
 from broker.runtime import housekeeping
@@ -77,7 +79,7 @@ async def run(settings: Settings, stop: asyncio.Event, on_ready: Callable[[str],
         runtime = Runtime(database)
         async with (
             runtime.running(),
-            app.serving(runtime) as application,
+            app.serving(runtime, dashboard.install) as application,
             asyncio.TaskGroup() as tasks,
         ):
             timer = AsyncIOScheduler(timezone=UTC, job_defaults={"misfire_grace_time": None})
@@ -105,7 +107,8 @@ def _jobs(
         leases.polling(project): partial(ProjectPoller, compute, timer, project)
         for project in settings.projects
     }
-    return {**jobs, "webhooks": Dispatcher, housekeeping.LEASE: housekeeping.Housekeeping}
+    tidying = partial(housekeeping.Housekeeping, [settings_changes.close_removed_projects])
+    return {**jobs, "webhooks": Dispatcher, housekeeping.LEASE: tidying}
 
 
 def _exit_within(seconds: float) -> None:

@@ -19,10 +19,12 @@ from broker.auth.tokens import OWNER
 from broker.config import Settings, Source
 from broker.errors import Problem
 from broker.instances import observations, source_health
+from broker.instances.facts import Facts
 from broker.instances.listing import Address
 from broker.instances.observations import Observation
 from broker.keys import actions, trust
-from broker.model import Action, Facts, KeyState, Reason, instance_ref
+from broker.keys.reasons import Reason
+from broker.model import Action, KeyState, instance_ref
 from broker.pollers import readings
 from broker.store import tables
 from broker.store.database import Database

@@ -1,13 +1,12 @@
 """Puts the HTTP application together."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 
 from fastapi import FastAPI
 from starlette.types import ASGIApp
 
-from broker import dashboard
 from broker.api import metrics, problems
 from broker.api.auth import Authenticator
 from broker.api.guard import Guard
@@ -18,7 +17,7 @@ from broker.waits.open_waits import OpenWaits
 
 
 @asynccontextmanager
-async def serving(runtime: Runtime) -> AsyncIterator[ASGIApp]:
+async def serving(runtime: Runtime, add_pages: Callable[[FastAPI], None]) -> AsyncIterator[ASGIApp]:
     app = FastAPI(
         title="Bootstrap broker",
         summary="Trusts new Compute Engine VMs for Salt, and waits for them for Terraform.",
@@ -36,7 +35,7 @@ async def serving(runtime: Runtime) -> AsyncIterator[ASGIApp]:
     for routes in (waiting, instances, keys, status, webhooks, tokens, probes):
         app.include_router(routes.router)
     metrics.install(app)
-    dashboard.install(app)
+    add_pages(app)
 
     with runtime.listening(authenticator.on_changes), runtime.listening(waits.on_changes):
         yield Guard(app)

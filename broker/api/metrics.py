@@ -12,10 +12,12 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from broker.api import problems
 from broker.api.auth import Reader
 from broker.api.routing import TheRuntime
+from broker.auth import visibility
 from broker.hooks import endpoints
 from broker.instances import counts, sources
+from broker.keys.reasons import Reason
 from broker.minions import masters
-from broker.model import Principal, Reason, Stage
+from broker.model import Principal, Stage
 from broker.store.tables import EndpointState
 from broker.store.transaction import Snapshot
 
@@ -98,7 +100,7 @@ def _sources(db: Snapshot, who: Principal) -> Iterator[Metric]:
 
 
 def _instances(db: Snapshot, who: Principal) -> Iterator[Metric]:
-    names = [source.name for source in sources.visible(db.settings, who)]
+    names = [source.name for source in visibility.sources(db.settings, who)]
     stages = counts.instances_by_stage(db)
     held, reasons = counts.held_keys(db)
     yield _metric("revision", "The revision of the latest event.", [({}, db.revision)])
@@ -116,7 +118,7 @@ def _instances(db: Snapshot, who: Principal) -> Iterator[Metric]:
 
 
 def _approvals(db: Snapshot, who: Principal) -> Iterator[Metric]:
-    names = {source.name for source in sources.visible(db.settings, who)}
+    names = {source.name for source in visibility.sources(db.settings, who)}
     yield _metric(
         "creation_to_approval_seconds",
         "From a VM's creation to the broker's own approval of its key, in the last hour.",

@@ -10,9 +10,9 @@ from sqlalchemy import select
 from typing_extensions import TypedDict
 
 from broker.errors import Problem
-from broker.instances.views import Time
 from broker.model import Principal, Scope
 from broker.runtime import queries
+from broker.runtime.queries import Time
 from broker.store.tables import Token
 from broker.store.transaction import Snapshot, Transaction, iso
 

@@ -11,7 +11,8 @@ from broker.cli import db, terminal
 from broker.config import Settings, Source
 from broker.errors import CannotStart, Problem
 from broker.instances import why
-from broker.model import RUNNING, STATUS_ATTRIBUTE, Facts
+from broker.instances.facts import Facts
+from broker.model import RUNNING, STATUS_ATTRIBUTE
 from broker.pollers.compute import Compute, ComputeError, NoSuchInstance, Oversized
 from broker.pollers.replies import Listed
 from broker.store.database import Database

@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING
 import click
 
 from broker.cli import serve, terminal
-from broker.model import EventType, Scope
+from broker.events.types import EventType
+from broker.model import Scope
 
 if TYPE_CHECKING:
     import httpx

@@ -9,7 +9,7 @@ from broker.cli import naming, options, terminal
 from broker.cli.client import Client, Record
 from broker.cli.failures import Exit, Failure
 from broker.errors import Problem
-from broker.model import EventType
+from broker.events.types import EventType
 
 HOLD_SECONDS = 25  # proxies often cut a request at 30
 RETRY_SECONDS = 1

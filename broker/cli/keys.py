@@ -8,7 +8,8 @@ from broker.cli import naming, options, terminal
 from broker.cli.client import Client, Record
 from broker.cli.failures import Exit, Failure
 from broker.cli.terminal import State
-from broker.model import Action, KeyState, Reason, Revocation
+from broker.keys.reasons import Reason
+from broker.model import Action, KeyState, Revocation
 
 AT_ONCE = 500
 

@@ -6,7 +6,7 @@ from broker.cli import events, options, terminal
 from broker.cli.client import Client, Record, segment
 from broker.cli.failures import Exit, Failure
 from broker.cli.terminal import State
-from broker.model import EventType
+from broker.events.types import EventType
 
 _endpoint = click.argument("endpoint", metavar="ID", type=lambda typed: segment(typed.strip()))
 

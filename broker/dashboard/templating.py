@@ -9,7 +9,7 @@ from fastapi import Request
 from markupsafe import Markup
 
 from broker.dashboard import wording
-from broker.keys import trust
+from broker.keys import reasons
 from broker.store.transaction import iso
 
 # Control characters but for tabs and line ends, and those that reorder or hide text.
@@ -76,4 +76,4 @@ TEMPLATES.filters.update(
     number="{:,}".format,
     with_code=_with_code,
 )
-TEMPLATES.globals.update(link=_link, words=wording, trust=trust, zip=zip)
+TEMPLATES.globals.update(link=_link, words=wording, holds=reasons, zip=zip)

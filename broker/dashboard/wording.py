@@ -3,7 +3,8 @@
 from typing import Literal, NamedTuple
 
 from broker.instances.why import LinkName
-from broker.model import Action, Flag, KeyState, Reason, Scope, Stage
+from broker.keys.reasons import Reason
+from broker.model import Action, Flag, KeyState, Scope, Stage
 
 
 class Term(NamedTuple):

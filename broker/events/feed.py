@@ -7,11 +7,12 @@ from pydantic import Field
 from sqlalchemy import select
 from typing_extensions import TypedDict
 
+from broker.auth import visibility
 from broker.errors import Problem
-from broker.instances import sources
-from broker.instances.views import Time
-from broker.model import EventType, Principal
+from broker.events.types import EventType
+from broker.model import Principal
 from broker.runtime import queries
+from broker.runtime.queries import Time
 from broker.runtime.runtime import Runtime
 from broker.store.tables import Event, Head
 from broker.store.transaction import Snapshot
@@ -54,7 +55,7 @@ class Batch(NamedTuple):
 
 
 async def feed(runtime: Runtime, who: Principal, request: FeedRequest) -> Batch:
-    sources.visible(runtime.settings, who, request.source)
+    visibility.sources(runtime.settings, who, request.source)
     deadline = time.monotonic() + request.wait
     after = request.after
     while True:

@@ -6,7 +6,8 @@ import orjson
 from sqlalchemy import select
 
 from broker.events.feed import EventView
-from broker.model import EventType, Principal
+from broker.events.types import EventType
+from broker.model import Principal
 from broker.runtime import queries
 from broker.store.tables import Event
 from broker.store.transaction import Snapshot

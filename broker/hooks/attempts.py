@@ -8,8 +8,8 @@ from sqlalchemy import delete, insert, select
 from typing_extensions import TypedDict
 
 from broker.hooks.sender import Outcome
-from broker.instances.views import Time
 from broker.runtime import queries
+from broker.runtime.queries import Time
 from broker.store.tables import Attempt, Endpoint
 from broker.store.transaction import Snapshot, Transaction, iso
 

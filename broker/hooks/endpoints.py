@@ -12,15 +12,16 @@ from pydantic import Field, StringConstraints
 from sqlalchemy import func, select
 from typing_extensions import TypedDict
 
+from broker.auth import visibility
 from broker.errors import Problem
 from broker.events import feed
+from broker.events.types import EventType
 from broker.hooks import attempts, destinations
 from broker.hooks.attempts import AttemptListing, AttemptView
 from broker.hooks.sender import Message, Outcome, Sender
-from broker.instances import sources
-from broker.instances.views import Time
-from broker.model import EventType, Principal
+from broker.model import Principal
 from broker.runtime import queries
+from broker.runtime.queries import Time
 from broker.runtime.runtime import Runtime
 from broker.store.tables import Endpoint, EndpointState, Event
 from broker.store.transaction import Snapshot, Transaction, iso
@@ -89,7 +90,7 @@ def describe(
     if wanted and wanted.type:
         found = [row for row in found if not row.types or wanted.type in row.types]
     if wanted and wanted.source:
-        [source] = sources.visible(db.settings, who, [wanted.source])
+        [source] = visibility.sources(db.settings, who, [wanted.source])
         found = [row for row in found if not row.sources or source.name in row.sources]
         found = [row for row in found if not row.projects or source.project in row.projects]
     return [_view(db, row) for row in found]
@@ -151,12 +152,6 @@ async def send_test(runtime: Runtime, who: Principal, endpoint_id: str) -> Attem
     return await runtime.write(_record_test, who, endpoint_id, outcome)
 
 
-def oldest_cursor(db: Snapshot) -> int | None:
-    """Events after this revision must be kept."""
-    enabled = Endpoint.state == EndpointState.ENABLED
-    return db.session.scalar(select(func.min(Endpoint.cursor)).where(enabled))
-
-
 def require_history(db: Snapshot, after: int) -> None:
     fix = (
         "Replay the endpoint from a revision in that range, then resume it; "
@@ -172,9 +167,9 @@ def forget_failures(endpoint: Endpoint) -> None:
 
 def _add(tx: Transaction, who: Principal, url: str, new: NewEndpoint) -> WithSecret:
     for project in new.projects or ():
-        sources.require_project(tx.settings, who, project)
+        visibility.require_project(tx.settings, who, project)
     projects = who.projects if new.projects is None else frozenset(new.projects)
-    sources.visible(tx.settings, Principal(who.name, who.scope, projects), new.sources or ())
+    visibility.sources(tx.settings, Principal(who.name, who.scope, projects), new.sources or ())
     if tx.session.scalars(select(func.count(Endpoint.id))).one() >= MAX_ENDPOINTS:
         detail = f"A broker has at most {MAX_ENDPOINTS} endpoints. Delete one first."
         raise Problem(409, "too_many_endpoints", detail)

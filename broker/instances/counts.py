@@ -6,7 +6,8 @@ from datetime import timedelta
 import orjson
 from sqlalchemy import Text, cast, func, select
 
-from broker.model import KeyState, Reason, Stage
+from broker.keys.reasons import Reason
+from broker.model import KeyState, Stage
 from broker.store.tables import Instance, Key
 from broker.store.transaction import Snapshot
 

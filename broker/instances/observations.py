@@ -10,10 +10,12 @@ from sqlalchemy import select
 from sqlalchemy.orm import selectinload
 
 from broker import pem
+from broker.events.types import EventType
 from broker.instances import outages, views, why
+from broker.instances.facts import Facts, Reading
 from broker.instances.tracking import Tracked
 from broker.keys import decisions, trust
-from broker.model import STATUS_ATTRIBUTE, EventType, Facts, Flag, KeyState, Reading, Stage
+from broker.model import STATUS_ATTRIBUTE, Flag, KeyState, Stage
 from broker.store.tables import Attribute, Instance, Label
 from broker.store.transaction import Transaction
 

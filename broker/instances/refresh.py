@@ -5,7 +5,7 @@ import uuid
 
 from sqlalchemy import select
 
-from broker.instances import sources
+from broker.auth import visibility
 from broker.model import MINION_ID_PATTERN, Principal
 from broker.runtime import poll_requests
 from broker.runtime.batcher import Batcher
@@ -22,7 +22,7 @@ class Refresher:
         self._posts = Batcher(runtime.write, poll_requests.post)
 
     async def by_name(self, who: Principal, project: str, zone: str, name: str) -> None:
-        sources.require_project(self._runtime.settings, who, project)
+        visibility.require_project(self._runtime.settings, who, project)
         question = poll_requests.Question(zone, name, waiting=False)
         await self._posts.submit(
             poll_requests.PollRequest(uuid.uuid4().hex, project, question, REFRESH_SECONDS)

@@ -7,8 +7,9 @@ from datetime import timedelta
 from sqlalchemy import delete, select
 
 from broker.config import Settings
+from broker.events.types import EventType
 from broker.instances import outages
-from broker.model import EventType, Fault
+from broker.model import Fault
 from broker.store.tables import SourceHealth
 from broker.store.transaction import Snapshot, Transaction
 

@@ -1,6 +1,5 @@
 """Each source's health, freshness and calls spent."""
 
-from collections.abc import Sequence
 from datetime import timedelta
 from typing import Annotated, Literal
 
@@ -8,11 +7,10 @@ from pydantic import Field
 from sqlalchemy import func, select
 from typing_extensions import TypedDict
 
-from broker.config import Settings, Source
-from broker.errors import Problem
+from broker.auth import visibility
 from broker.instances import outages
-from broker.instances.views import Time
 from broker.model import Principal
+from broker.runtime.queries import Time
 from broker.store import leases
 from broker.store.tables import Instance, Lease, SourceHealth
 from broker.store.transaction import Snapshot, iso
@@ -55,33 +53,13 @@ class SourceView(TypedDict):
     calls: Annotated[dict[str, Spending], Field(description="The project's calls, by region.")]
 
 
-def visible(settings: Settings, who: Principal, names: Sequence[str] = ()) -> list[Source]:
-    """The named sources, or all that the caller sees."""
-    seen = {source.name: source for source in settings.sources if who.sees(source.project)}
-    for name in names:
-        if name not in seen:
-            detail = f"No source is called {name!r}. This token sees: {', '.join(seen) or 'none'}."
-            raise Problem(404, "unknown_source", detail)
-    return [seen[name] for name in names or seen]
-
-
-def require_project(settings: Settings, who: Principal, project: str) -> None:
-    if not (who.sees(project) and project in settings.projects):
-        raise Problem(
-            404,
-            "unknown_project",
-            f"No source that this token sees watches the project {project}. "
-            "Check the name, or add it to the broker's [[sources]].",
-        )
-
-
 def describe(db: Snapshot, who: Principal) -> list[SourceView]:
     healths = {row.name: row for row in db.session.scalars(select(SourceHealth))}
     held = {row.name: row for row in db.session.scalars(select(Lease))}
     existing = select(Instance.source, func.count()).where(Instance.gone_at.is_(None))
     counts = dict(db.session.execute(existing.group_by(Instance.source)).all())
     described: list[SourceView] = []
-    for source in visible(db.settings, who):
+    for source in visibility.sources(db.settings, who):
         row = healths.get(source.name) or SourceHealth(faults=[], unreachable=[])
         lease = held.get(leases.polling(source.project))
         described.append(

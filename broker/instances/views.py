@@ -1,4 +1,4 @@
-"""Instances and keys as users see them, in answers and in events alike."""
+"""A VM as users see it, in answers and in events alike."""
 
 from collections.abc import Iterable
 from typing import Annotated
@@ -6,13 +6,11 @@ from typing import Annotated
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from broker.model import Flag, KeyState, Reason, Revocation, Stage
+from broker.model import Flag, Stage
+from broker.runtime.queries import Time
 from broker.store import tables
 from broker.store.transaction import iso
 
-Time = Annotated[
-    str, Field(json_schema_extra={"format": "date-time"}, examples=["2027-01-02T10:00:00.123456Z"])
-]
 GuestAttributes = Annotated[
     dict[str, dict[str, str]], Field(examples=[{"my-namespace": {"my-key": "Hello world"}}])
 ]
@@ -51,24 +49,6 @@ class Instance(Description):
     guest_attributes: GuestAttributes
 
 
-class Key(Identity):
-    source: str
-    public_key: Annotated[str, Field(examples=["-----BEGIN PUBLIC KEY-----\n…"])]
-    fingerprint: Annotated[str, Field(description="As `salt-key -f` prints it.")]
-    state: KeyState
-    reasons: list[Reason]
-    pinned: bool
-    first_seen_at: Time
-    decided_at: Time
-    decided_by: Annotated[str | None, Field(description="Null for the broker's own decision.")]
-    revoked_because: Revocation | None
-    unbanned_at: Annotated[
-        Time | None,
-        Field(description="When a ban on this key was lifted, unless one stands again."),
-    ]
-    revision: Annotated[int, Field(description="Of this key's last event.")]
-
-
 def identity(vm: tables.Instance) -> Identity:
     return {
         "project": vm.project,
@@ -105,25 +85,6 @@ def instance(vm: tables.Instance, attributes: GuestAttributes) -> Instance:
         "read_at": iso(vm.read_at) if vm.read_at else None,
         "read_fault": vm.read_fault,
         "guest_attributes": attributes,
-    }
-
-
-def key(vm: tables.Instance, row: tables.Key) -> Key:
-    return {
-        **identity(vm),
-        "minion_id": row.minion_id,
-        "source": row.source,
-        "public_key": row.public_key,
-        "fingerprint": row.fingerprint,
-        "state": row.state,
-        "reasons": [Reason(reason) for reason in row.reasons],
-        "pinned": row.pinned,
-        "first_seen_at": iso(row.first_seen_at),
-        "decided_at": iso(row.decided_at),
-        "decided_by": row.decided_by,
-        "revoked_because": row.revoked_because,
-        "unbanned_at": iso(row.unbanned_at) if row.unbanned_at else None,
-        "revision": row.revision,
     }
 
 

@@ -12,16 +12,8 @@ from typing_extensions import TypedDict
 from broker.config import Source
 from broker.errors import Problem
 from broker.instances import listing, sources, views
-from broker.keys import trust
-from broker.model import (
-    MINION_ID_ATTRIBUTE,
-    KeyState,
-    Principal,
-    Reason,
-    Stage,
-    has_failed,
-    is_ready,
-)
+from broker.keys.reasons import Reason, explain_reasons
+from broker.model import MINION_ID_ATTRIBUTE, KeyState, Principal, Stage, has_failed, is_ready
 from broker.store.tables import Attribute, Instance, Key, Master
 from broker.store.transaction import Snapshot, Transaction
 from broker.waits.members import UnapprovedKey
@@ -166,7 +158,7 @@ def _approved(vm: Instance, approved: Key | None) -> Link:
     key = max(vm.keys.values(), key=relevance)
     reasons = [Reason(reason) for reason in key.reasons]
     if key.state is KeyState.HELD:
-        detail = f"The key is held. {trust.explain(reasons)}"
+        detail = f"The key is held. {explain_reasons(reasons)}"
     else:
         detail = f"The key was {key.state} by {key.decided_by or 'the broker'}."
     if Reason.INVALID_KEY in reasons:

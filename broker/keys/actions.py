@@ -9,9 +9,11 @@ from sqlalchemy import select
 from typing_extensions import TypedDict
 
 from broker.errors import Problem
-from broker.instances import listing, views
-from broker.keys import decisions, project_limits, trust
-from broker.model import Action, EventType, Principal, Reason
+from broker.events.types import EventType
+from broker.instances import listing
+from broker.keys import decisions, project_limits, trust, views
+from broker.keys.reasons import Reason
+from broker.model import Action, Principal
 from broker.runtime import queries
 from broker.runtime.runtime import Runtime
 from broker.store.tables import Ban, Key

@@ -13,10 +13,12 @@ from typing_extensions import TypedDict
 
 from broker import pem
 from broker.errors import Problem
+from broker.events.types import EventType
 from broker.instances import views
 from broker.instances.listing import InstanceFilter
-from broker.keys import actions, decisions, trust
-from broker.model import Action, EventType, KeyState, Principal, Reason
+from broker.keys import actions, decisions
+from broker.keys.reasons import Reason, explain_reasons
+from broker.model import Action, KeyState, Principal
 from broker.runtime import queries
 from broker.runtime.runtime import Runtime
 from broker.store.tables import Instance, Key
@@ -111,7 +113,7 @@ def _finding(
     vm: Instance | None, minion_id: str, key: pem.PublishedKey, publishers: int
 ) -> tuple[Finding, str]:
     if key.digest is None:
-        return "refused", trust.explain([Reason.INVALID_KEY])
+        return "refused", explain_reasons([Reason.INVALID_KEY])
     if vm is None:
         return "no_vm", "No watched VM has this id or publishes this key."
     record = vm.keys.get(key.fingerprint)

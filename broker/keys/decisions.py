@@ -5,9 +5,11 @@ from dataclasses import fields
 
 from sqlalchemy import ColumnElement, or_, select
 
-from broker.instances import views, why
-from broker.keys import trust
-from broker.model import EventType, KeyState, Reason, Revocation
+from broker.events.types import EventType
+from broker.instances import why
+from broker.keys import trust, views
+from broker.keys.reasons import Reason
+from broker.model import KeyState, Revocation
 from broker.store.tables import Ban, Instance, Key
 from broker.store.transaction import Snapshot, Transaction
 

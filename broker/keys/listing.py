@@ -6,7 +6,9 @@ from typing import Literal
 from sqlalchemy import or_, select
 from typing_extensions import TypedDict
 
-from broker.instances import listing, sources, views
+from broker.auth import visibility
+from broker.instances import listing
+from broker.keys import views
 from broker.model import KeyState, Principal
 from broker.runtime import queries
 from broker.store.tables import Instance, Key
@@ -51,7 +53,7 @@ def page(db: Snapshot, who: Principal, wanted: KeyListing) -> KeyList:
         # Nearly every key is approved. Put this way, SQLite doesn't sort them all for each page.
         query = query.where(Key.state.not_in(set(KeyState) - set(wanted.state)))
     if wanted.source:
-        sources.visible(db.settings, who, wanted.source)
+        visibility.sources(db.settings, who, wanted.source)
         query = query.where(Key.source.in_(wanted.source))
     for column in (*listing.ORDER[:3], Instance.group, Key.minion_id, Key.fingerprint):
         if (value := getattr(wanted, column.key)) is not None:

@@ -7,7 +7,8 @@ from broker.errors import Problem
 from broker.instances import listing
 from broker.keys import actions, decisions, trust
 from broker.keys.actions import KeyAddress
-from broker.model import Action, KeyState, Principal, Reason
+from broker.keys.reasons import Reason
+from broker.model import Action, KeyState, Principal
 from broker.store.tables import Instance
 from broker.store.transaction import Snapshot
 

@@ -7,7 +7,8 @@ from sqlalchemy import ColumnElement, select, true
 
 from broker.errors import Problem
 from broker.keys import trust
-from broker.model import Action, KeyState, Principal, Reason
+from broker.keys.reasons import Reason
+from broker.model import Action, KeyState, Principal
 from broker.runtime import queries
 from broker.store.tables import Ban, Instance, Key
 from broker.store.transaction import Snapshot

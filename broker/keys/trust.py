@@ -7,28 +7,16 @@ Each rule takes a `Case` and returns the VM's keys as they should now stand. Not
 or reads a clock.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import Any
 
 from broker.config import Source
 from broker.errors import Problem
-from broker.model import KeyState, Reason, Revocation
+from broker.keys.reasons import UNWAIVABLE, Reason, explain_reasons
+from broker.model import KeyState, Revocation
 from broker.pem import PublishedKey
-
-UNWAIVABLE = frozenset({Reason.INVALID_KEY, Reason.BANNED, Reason.ID_TAKEN})
-
-EXPLANATIONS = {
-    Reason.INVALID_KEY: "It is not one PEM public key that Salt can use (RSA needs 2048 bits).",
-    Reason.BANNED: "An operator banned this key.",
-    Reason.KEY_CHANGED: "The VM published another key first.",
-    Reason.SERVICE_ACCOUNT: "The VM's service account is not in its source's service_accounts.",
-    Reason.TOO_LATE: "It appeared more than approve_within_seconds after the VM was created.",
-    Reason.ID_TAKEN: "Another VM has an approved key for this minion id.",
-    Reason.OTHER_SOURCE: "This minion id was last approved under another source.",
-    Reason.DUPLICATE_KEY: "Another VM has or had this key approved; it may be in an image.",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,7 +169,7 @@ def approve(
         raise Problem(409, "instance_gone", "The VM was deleted, so its key can't be approved.")
     reasons = reasons_to_hold(case, key)
     if standing := [reason for reason in reasons if reason in UNWAIVABLE]:
-        raise Problem(409, standing[0], f"This key can't be approved. {explain(standing)}")
+        raise Problem(409, standing[0], f"This key can't be approved. {explain_reasons(standing)}")
     if standing := [reason for reason in reasons if reason not in waive]:
         raise Problem(409, "not_waived", f"Not waived: {', '.join(standing)}.")
     unpinned = (replace(other, pinned=False) for other in case.keys if other is not key)
@@ -247,10 +235,6 @@ def no_such_key() -> Problem:
         "no_such_key",
         "The VM has no key with this fingerprint. It may have published another: look again.",
     )
-
-
-def explain(reasons: Iterable[Reason]) -> str:
-    return " ".join(EXPLANATIONS[reason] for reason in reasons)
 
 
 def _would_revoke(key: Key) -> bool:

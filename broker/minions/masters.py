@@ -9,12 +9,13 @@ from sqlalchemy import ColumnElement, and_, false, or_, select
 from sqlalchemy.orm import selectinload
 from typing_extensions import TypedDict
 
+from broker.auth import visibility
 from broker.config import Source
 from broker.errors import Problem
-from broker.instances import sources, why
-from broker.instances.views import Time
+from broker.instances import why
 from broker.model import KeyState, Principal
 from broker.runtime import queries
+from broker.runtime.queries import Time
 from broker.runtime.runtime import Runtime
 from broker.store.tables import Instance, Key, Master
 from broker.store.transaction import Snapshot, Transaction, iso
@@ -70,7 +71,7 @@ async def forget(runtime: Runtime, who: Principal, name: str) -> None:
 
 
 def describe(db: Snapshot, who: Principal) -> list[MasterView]:
-    seen = {source.name for source in sources.visible(db.settings, who)}
+    seen = {source.name for source in visibility.sources(db.settings, who)}
     described: list[MasterView] = []
     for master in db.session.scalars(select(Master).order_by(Master.name)):
         shared = sorted(seen.intersection(master.sources))
@@ -112,7 +113,7 @@ def _sees_whole(db: Snapshot, who: Principal, master: Master) -> bool:
 
 def _save(tx: Transaction, who: Principal, name: str, said: Report) -> bool:
     """Returns whether every key that counted as installed still does."""
-    names = [source.name for source in sources.visible(tx.settings, who, said.sources)]
+    names = [source.name for source in visibility.sources(tx.settings, who, said.sources)]
     conflicts = {conflict.minion_id: conflict.detail for conflict in said.conflicts}
     old = tx.session.get(Master, name)
     if old and not all(who.sees(source.project) for source in _served(tx, old)):

@@ -19,7 +19,8 @@ from requests.adapters import HTTPAdapter
 
 from broker import config
 from broker.errors import CannotStart
-from broker.model import Facts, Fault
+from broker.instances.facts import Facts
+from broker.model import Fault
 from broker.pollers import faults, replies
 from broker.pollers.replies import Page
 

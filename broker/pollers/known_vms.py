@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from broker.instances import observations
+from broker.instances.facts import Facts
 from broker.instances.observations import Observation
 from broker.instances.tracking import Tracked
-from broker.model import Facts, instance_ref
+from broker.model import instance_ref
 from broker.pollers import replies
 from broker.pollers.clock import clock, dated
 from broker.pollers.compute import LIST_SECONDS

@@ -8,7 +8,7 @@ from typing import Any
 
 from apscheduler.schedulers.asyncio import AsyncIOScheduler
 
-from broker.instances import source_health, tracking
+from broker.instances import settings_changes, source_health, tracking
 from broker.model import instance_ref
 from broker.pollers.budget import Tier
 from broker.pollers.clock import clock
@@ -19,7 +19,7 @@ from broker.pollers.health import Health
 from broker.pollers.open_requests import OpenRequests
 from broker.pollers.reader import Reader
 from broker.pollers.schedule import Target
-from broker.runtime import housekeeping, poll_requests
+from broker.runtime import poll_requests
 from broker.runtime.jobs import HeldLease
 from broker.runtime.poll_requests import Answer, PollRequest, Question
 
@@ -60,7 +60,7 @@ class ProjectPoller:
         settings_changed, faults = await lease.write(source_health.open_project, project)
         self._context.health = Health(faults)
         if settings_changed:
-            await housekeeping.apply_settings(lease, project)
+            await settings_changes.apply_settings(lease, project)
             await lease.write(source_health.settle_project, project)
         for vm in sorted(
             await lease.runtime.read(tracking.load, project), key=lambda vm: vm.started_at

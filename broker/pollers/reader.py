@@ -5,8 +5,8 @@ import math
 from functools import partial
 
 from broker.config import Source
+from broker.instances.facts import Reading
 from broker.instances.observations import Observation
-from broker.model import Reading
 from broker.pollers import readings, schedule
 from broker.pollers.budget import Tier
 from broker.pollers.clock import clock, dated

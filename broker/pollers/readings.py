@@ -7,7 +7,8 @@ import orjson
 
 from broker import pem
 from broker.config import Source
-from broker.model import STATUS_ATTRIBUTE, Flag, Reading
+from broker.instances.facts import Reading
+from broker.model import STATUS_ATTRIBUTE, Flag
 
 MAX_VALUES = 1000
 MAX_BYTES = 4 * 2**20

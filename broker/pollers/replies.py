@@ -9,7 +9,8 @@ import orjson
 from google.cloud import compute_v1
 from google.protobuf.json_format import ParseDict, ParseError
 
-from broker.model import NAME_PATTERN, Facts, instance_ref
+from broker.instances.facts import Facts
+from broker.model import NAME_PATTERN, instance_ref
 from broker.pollers import faults
 
 BRIEF_FIELDS = "id,name,status,fingerprint"

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from broker.config import Compute, Source
+from broker.instances.facts import Reading
 from broker.instances.tracking import Tracked
-from broker.model import RUNNING, STOPPED, Reading
+from broker.model import RUNNING, STOPPED
 from broker.pollers.budget import WINDOW_MINUTES, Tier
 
 # Google allows a VM ten queries a minute, and the guest needs some. We take at most eight:

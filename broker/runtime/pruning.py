@@ -8,12 +8,21 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from itertools import takewhile
 
-from sqlalchemy import ColumnElement, delete, exists, or_, select, tuple_, update
+from sqlalchemy import ColumnElement, delete, exists, func, or_, select, tuple_, update
 
-from broker.hooks import endpoints
 from broker.runtime import queries
 from broker.runtime.jobs import HeldLease
-from broker.store.tables import Attribute, Ban, Event, Head, Instance, Key, Outage
+from broker.store.tables import (
+    Attribute,
+    Ban,
+    Endpoint,
+    EndpointState,
+    Event,
+    Head,
+    Instance,
+    Key,
+    Outage,
+)
 from broker.store.transaction import Snapshot, Transaction
 
 ROWS_AT_ONCE = 1000
@@ -44,7 +53,12 @@ def _horizon(db: Snapshot) -> datetime:
 
 def _drop_events(tx: Transaction) -> int:
     """Only from the old end, so that what remains has no gap even if a clock once stepped back."""
-    cursor, horizon = endpoints.oldest_cursor(tx), _horizon(tx)
+    # An enabled webhook still needs the events after its cursor.
+    enabled = Endpoint.state == EndpointState.ENABLED
+    cursor, horizon = (
+        tx.session.scalar(select(func.min(Endpoint.cursor)).where(enabled)),
+        _horizon(tx),
+    )
     oldest = tx.session.execute(
         select(Event.revision, Event.timestamp)
         .where(Event.revision <= (tx.revision if cursor is None else cursor))

@@ -32,6 +32,9 @@ MinionId = Annotated[str, StringConstraints(pattern=f"^{MINION_ID_PATTERN}$")]
 Text = Annotated[str, StringConstraints(pattern=r"^[^\x00-\x1f\x7f]{1,256}$")]
 Label = Annotated[str, StringConstraints(pattern=r"^[^=\x00-\x20]{1,63}=[^=\x00-\x20]{0,63}$")]
 Revision = Annotated[int, Field(ge=0, le=MAX_REVISION)]
+Time = Annotated[
+    str, Field(json_schema_extra={"format": "date-time"}, examples=["2027-01-02T10:00:00.123456Z"])
+]
 Fingerprint = Annotated[
     str,
     StringConstraints(pattern=r"^[0-9a-f]{2}(:[0-9a-f]{2}){31}$"),

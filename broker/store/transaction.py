@@ -13,7 +13,6 @@ from sqlalchemy.event import listen
 from sqlalchemy.orm import Session
 
 from broker.config import Settings
-from broker.model import EventType
 from broker.store.columns import Base
 from broker.store.tables import Change, Event, Head, Instance
 
@@ -67,7 +66,7 @@ class Transaction(Snapshot):
 
     def emit(
         self,
-        kind: EventType,
+        kind: str,
         data: Mapping[str, object],
         ref: str | None = None,
         actor: str | None = None,

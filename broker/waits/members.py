@@ -10,7 +10,8 @@ from sqlalchemy import and_, null, select
 
 from broker.auth.tokens import OWNER
 from broker.instances import listing, views
-from broker.model import KeyState, Reason, is_ready
+from broker.keys.reasons import Reason
+from broker.model import KeyState, is_ready
 from broker.runtime import queries
 from broker.store.tables import Instance, Key
 from broker.store.transaction import Snapshot

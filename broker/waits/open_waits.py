@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
+from broker.auth import visibility
 from broker.errors import Unavailable
-from broker.instances import sources
 from broker.model import Principal
 from broker.runtime import poll_requests
 from broker.runtime.batcher import Batcher
@@ -62,7 +62,7 @@ class OpenWaits:
         return len(self._open)
 
     async def wait(self, who: Principal, request: WaitRequest) -> result.Ready:
-        sources.require_project(self._runtime.settings, who, request.project)
+        visibility.require_project(self._runtime.settings, who, request.project)
         request.require_stored(self._runtime.settings)
         seconds = request.timeout
         if request.until:

@@ -9,8 +9,8 @@ from typing_extensions import TypedDict
 
 from broker.errors import Problem
 from broker.instances import views, why
-from broker.keys import trust
-from broker.model import STATUS_ATTRIBUTE, STOPPED, Flag, Reason, has_failed
+from broker.keys.reasons import Reason, explain_reasons
+from broker.model import STATUS_ATTRIBUTE, STOPPED, Flag, has_failed
 from broker.runtime.poll_requests import Answer, Question
 from broker.waits.members import Member
 from broker.waits.request import WaitRequest
@@ -144,7 +144,7 @@ def _lack(request: WaitRequest, vm: Member) -> Lack:
         # Both of these pass by themselves once the deletion of a predecessor is confirmed.
         passing = set(key.reasons) - {Reason.DUPLICATE_KEY} == {Reason.ID_TAKEN}
         reasons = f" ({', '.join(key.reasons)})" if key.reasons else ""
-        detail = f"Its key is {key.state}{reasons}. {trust.explain(key.reasons)}".strip()
+        detail = f"Its key is {key.state}{reasons}. {explain_reasons(key.reasons)}".strip()
         return Lack("key_held", f"{detail} See `broker why {vm.name}`.", hopeless=not passing)
     if vm.read_fault:
         return Lack("unreadable", f"It can't be read. {vm.read_fault}")

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from standardwebhooks import WebhookVerificationError
 
+from broker.events.types import EventType
 from broker.hooks import retries
-from broker.model import EventType
 from tests.hooks.endpoints import DATABASES, OTHER, TWO_PROJECTS, Hook, prune
 from tests.support.broker import KEY, eventually, new_key, on_both_databases
 from tests.support.receiver import LOOPBACK, answer, emit, hang

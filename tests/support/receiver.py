@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from standardwebhooks import Webhook
 
-from broker.model import EventType
+from broker.events.types import EventType
 from tests.support.broker import PROJECT, eventually, free_port
 
 LOOPBACK = {"allow_networks": ["127.0.0.1/32"]}

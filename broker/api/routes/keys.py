@@ -9,10 +9,10 @@ from typing_extensions import TypedDict
 from broker.api import problems, routing
 from broker.api.auth import Approver, Reader
 from broker.api.routing import INSTANCE, AddressInPath, Json, TheRuntime
-from broker.instances import views
-from broker.keys import actions, adoption, listing
+from broker.keys import actions, adoption, listing, views
 from broker.keys.actions import KeyAddress
-from broker.model import Action, Reason
+from broker.keys.reasons import Reason
+from broker.model import Action
 from broker.runtime import queries
 
 router = routing.router("Keys")

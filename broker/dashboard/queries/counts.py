@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, and_, select
 
 from broker.dashboard.queries.index import Index
-from broker.model import RUNNING, Flag, KeyState, Principal, Reason, Stage
+from broker.keys.reasons import Reason
+from broker.model import RUNNING, Flag, KeyState, Principal, Stage
 from broker.runtime import changes, queries
 from broker.runtime.runtime import Runtime
 from broker.store.tables import Instance, Key

@@ -11,7 +11,8 @@ from sqlalchemy.orm import selectinload
 
 from broker.dashboard.queries.counts import Census, Entry, Kind
 from broker.dashboard.queries.index import Index
-from broker.model import Flag, Principal, Reason, Stage
+from broker.keys.reasons import Reason
+from broker.model import Flag, Principal, Stage
 from broker.runtime import queries
 from broker.store.tables import Instance
 from broker.store.transaction import Snapshot

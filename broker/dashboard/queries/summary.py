@@ -9,7 +9,8 @@ from functools import cached_property
 from itertools import accumulate, takewhile
 
 from broker.dashboard.queries.counts import APPROVAL_BANDS, Census, Entry, Urgency
-from broker.model import Flag, Principal, Reason, Stage
+from broker.keys.reasons import Reason
+from broker.model import Flag, Principal, Stage
 
 # Far longer than a VM takes to boot and publish.
 KEY_OVERDUE_AFTER = timedelta(minutes=10)

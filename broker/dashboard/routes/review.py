@@ -11,7 +11,8 @@ from broker.dashboard.queries import search
 from broker.dashboard.templating import counted
 from broker.keys import actions, previews
 from broker.keys.actions import KeyAddress
-from broker.model import Action, Reason, instance_ref
+from broker.keys.reasons import Reason
+from broker.model import Action, instance_ref
 
 router = pages.router()
 

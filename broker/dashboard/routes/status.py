@@ -2,11 +2,12 @@
 
 from fastapi import Response
 
+from broker.auth import visibility
 from broker.dashboard import pages
 from broker.events import timeline
+from broker.events.types import EventType
 from broker.instances import sources
 from broker.minions import masters
-from broker.model import EventType
 from broker.runtime import queries
 
 router = pages.router()
@@ -36,5 +37,5 @@ async def show_events(page: pages.Reading) -> Response:
         window=window,
         timeline=await page.runtime.read(timeline.read, page.who, window),
         types=list(EventType),
-        sources=sources.visible(page.runtime.settings, page.who),
+        sources=visibility.sources(page.runtime.settings, page.who),
     )

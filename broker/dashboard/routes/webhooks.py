@@ -5,13 +5,13 @@ from typing import Annotated
 from fastapi import Form, Response
 from pydantic import BaseModel
 
+from broker.auth import visibility
 from broker.dashboard import pages
 from broker.errors import Problem
+from broker.events.types import EventType
 from broker.hooks import endpoints
 from broker.hooks.attempts import AttemptListing
 from broker.hooks.endpoints import EndpointId
-from broker.instances import sources
-from broker.model import EventType
 from broker.runtime import queries
 
 router = pages.router()
@@ -100,7 +100,7 @@ async def _listing(page: pages.PageRequest, typed: Typed, refusal: Problem | Non
         refusal.status if refusal else 200,
         endpoints=await page.runtime.read(endpoints.describe, page.who),
         types=list(EventType),
-        sources=sources.visible(page.runtime.settings, page.who),
+        sources=visibility.sources(page.runtime.settings, page.who),
         typed=typed,
         refusal=refusal,
     )

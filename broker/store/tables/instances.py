@@ -26,7 +26,7 @@ class Instance(Base):
 
     ref: Mapped[str] = mapped_column(primary_key=True)
 
-    # Compute's facts, field for field as in `model.Facts`.
+    # Compute's facts, field for field as in `instances.facts.Facts`.
     project: Mapped[str]
     zone: Mapped[str]
     instance_id: Mapped[str]

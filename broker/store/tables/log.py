@@ -2,10 +2,9 @@
 
 from datetime import datetime
 
-from sqlalchemy import Index
+from sqlalchemy import Index, String
 from sqlalchemy.orm import Mapped, mapped_column
 
-from broker.model import EventType
 from broker.store.columns import Base
 
 
@@ -30,7 +29,7 @@ class Event(Base):
 
     revision: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
     id: Mapped[str]
-    type: Mapped[EventType]
+    type: Mapped[str] = mapped_column(String(32))
     timestamp: Mapped[datetime]
     project: Mapped[str]
     source: Mapped[str]

@@ -1,0 +1,19 @@
+"""The types of event. A subject emits its own with `tx.emit`."""
+
+from enum import StrEnum
+
+
+class EventType(StrEnum):
+    INSTANCE_DISCOVERED = "instance.discovered"
+    INSTANCE_UPDATED = "instance.updated"
+    INSTANCE_DELETED = "instance.deleted"
+    ATTRIBUTE_SET = "attribute.set"
+    ATTRIBUTE_DELETED = "attribute.deleted"
+    KEY_APPROVED = "key.approved"
+    KEY_HELD = "key.held"
+    KEY_REJECTED = "key.rejected"
+    KEY_REVOKED = "key.revoked"
+    KEY_BANNED = "key.banned"
+    KEY_UNBANNED = "key.unbanned"
+    SOURCE_FAILING = "source.failing"
+    SOURCE_RECOVERED = "source.recovered"

@@ -1,0 +1,33 @@
+"""The reasons to hold a key, and what users are told of each. `trust.py` says when one applies."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+
+
+class Reason(StrEnum):
+    INVALID_KEY = "invalid_key"
+    BANNED = "banned"
+    KEY_CHANGED = "key_changed"
+    SERVICE_ACCOUNT = "service_account"
+    TOO_LATE = "too_late"
+    ID_TAKEN = "id_taken"
+    OTHER_SOURCE = "other_source"
+    DUPLICATE_KEY = "duplicate_key"
+
+
+UNWAIVABLE = frozenset({Reason.INVALID_KEY, Reason.BANNED, Reason.ID_TAKEN})
+
+EXPLANATIONS = {
+    Reason.INVALID_KEY: "It is not one PEM public key that Salt can use (RSA needs 2048 bits).",
+    Reason.BANNED: "An operator banned this key.",
+    Reason.KEY_CHANGED: "The VM published another key first.",
+    Reason.SERVICE_ACCOUNT: "The VM's service account is not in its source's service_accounts.",
+    Reason.TOO_LATE: "It appeared more than approve_within_seconds after the VM was created.",
+    Reason.ID_TAKEN: "Another VM has an approved key for this minion id.",
+    Reason.OTHER_SOURCE: "This minion id was last approved under another source.",
+    Reason.DUPLICATE_KEY: "Another VM has or had this key approved; it may be in an image.",
+}
+
+
+def explain_reasons(reasons: Iterable[Reason]) -> str:
+    return " ".join(EXPLANATIONS[reason] for reason in reasons)
