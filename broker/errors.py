@@ -1,4 +1,4 @@
-"""Errors that a person reads. Each names its cause and, where there is one, its cure."""
+"""Errors that a person reads. Each names its cause and, where there is one, its fix."""
 
 
 class CannotStart(Exception):

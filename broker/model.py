@@ -1,4 +1,4 @@
-"""The words that every part shares, as plain types."""
+"""The few plain types that every package shares."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -98,7 +98,7 @@ def has_failed(guest_status: str | None) -> bool:
 
 
 class Fault(NamedTuple):
-    """A call to Compute that failed. A lasting fault won't pass until somebody mends it."""
+    """A call to Compute that failed. A lasting fault won't pass until somebody fixes it."""
 
     code: str
     detail: str

@@ -1,1 +1,1 @@
-"""The HTTP interface. Routes are thin: they name a scope, call `fleet`, and shape the answer."""
+"""The REST API. A route names a scope, calls a subject's package, and shapes the answer."""

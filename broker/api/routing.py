@@ -21,7 +21,7 @@ RENDERED_AT_ONCE = 2000
 
 
 class Json(Response):
-    """Routes declare types for OpenAPI, but what `fleet` built needs no second check."""
+    """Routes declare types for OpenAPI, but what our own code built needs no second check."""
 
     media_type = "application/json"
 

@@ -1,4 +1,7 @@
-"""Where a webhook may go. Without this, a token would reach whatever the broker's network does."""
+"""Decides which addresses a webhook may be sent to.
+
+Without this, an admin token could make the broker call any service on its private network.
+"""
 
 import asyncio
 import socket

@@ -1,4 +1,4 @@
-"""The leased job: it keeps one courier running for each enabled endpoint."""
+"""The job that delivers webhooks. It keeps one worker running for each enabled endpoint."""
 
 import asyncio
 from typing import Any
@@ -39,7 +39,7 @@ class Dispatcher:
     async def _serve(self, endpoint_id: str, url: str) -> None:
         await DeliveryWorker(self._lease, endpoint_id, self._settling.submit).run(url)
         self._running.remove(endpoint_id)
-        self._changed.set()  # it may have been resumed while its courier was leaving
+        self._changed.set()  # it may have been resumed while its worker was leaving
 
     def _on_changes(self, changes: Changes) -> None:
         if changes.touch(Endpoint):

@@ -1,4 +1,4 @@
-"""What operators do to webhook endpoints. `broker.hooks` does the delivering."""
+"""What operators do to webhook endpoints."""
 
 import base64
 import secrets

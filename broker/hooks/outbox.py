@@ -1,4 +1,4 @@
-"""What each endpoint is owed, and what became of it.
+"""Finds the events that an endpoint has yet to get, and records how sending them went.
 
 Nothing is queued: the event log is the outbox, and a cursor passes an event only once its
 receiver has taken it. So a crash can repeat a delivery, but never lose one.

@@ -24,7 +24,7 @@ class DeliveryWorker:
         self._id = endpoint_id
         self._settle = settle
         self._changed = asyncio.Event()  # an operator may have acted
-        self._owed = asyncio.Event()  # that, or there are new events
+        self._has_work = asyncio.Event()  # that, or there are new events
         self._revision = 0
 
     async def run(self, url: str) -> None:
@@ -41,11 +41,11 @@ class DeliveryWorker:
                     elif due.messages or due.obstacle or due.end != due.endpoint.cursor:
                         await self._deliver(sender, due)
                     else:
-                        await self._owed.wait()
+                        await self._has_work.wait()
 
     async def _next_round(self) -> Round | None:
         self._changed.clear()
-        self._owed.clear()
+        self._has_work.clear()
         return await self._lease.runtime.read(outbox.next_round, self._id)
 
     async def _deliver(self, sender: Sender, due: Round) -> None:
@@ -65,4 +65,4 @@ class DeliveryWorker:
             self._changed.set()
         if self._changed.is_set() or changes.revision != self._revision:
             self._revision = changes.revision
-            self._owed.set()
+            self._has_work.set()

@@ -140,8 +140,6 @@ def attributes(
     elif path:
         query = query.where(Attribute.path == path)
     found = defaultdict(list)
-    for chunk in queries.chunks(refs):
-        rows = db.session.connection().execute(query.where(Attribute.ref.in_(chunk)))
-        for ref, at, value in rows.all():
-            found[ref].append((at, value))
+    for ref, at, value in queries.rows_for(db, query, Attribute.ref, refs):
+        found[ref].append((at, value))
     return {ref: views.nest(found[ref]) for ref in refs}

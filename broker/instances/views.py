@@ -1,7 +1,7 @@
 """A VM as users see it, in answers and in events alike."""
 
 from collections.abc import Iterable
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 from typing_extensions import TypedDict
@@ -49,7 +49,8 @@ class Instance(Description):
     guest_attributes: GuestAttributes
 
 
-def identity(vm: tables.Instance) -> Identity:
+def identity(vm: Any) -> Identity:
+    """Takes any row that has these columns of `Instance`."""
     return {
         "project": vm.project,
         "zone": vm.zone,
@@ -60,7 +61,7 @@ def identity(vm: tables.Instance) -> Identity:
 
 
 def description(vm: tables.Instance) -> Description:
-    """All whose change is an `instance.updated` event."""
+    """A change to any of these fields is an `instance.updated` event."""
     return {
         **identity(vm),
         "source": vm.source,

@@ -1,4 +1,7 @@
-"""The chain from a labelled VM to a working minion. Its first broken link is the VM's stage."""
+"""Explains how far a VM has got, as a chain of links from "selected by a source" to "ready".
+
+The first broken link is the VM's stage, and comes with a command that fixes it.
+"""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -16,7 +19,6 @@ from broker.keys.reasons import Reason, explain_reasons
 from broker.model import MINION_ID_ATTRIBUTE, KeyState, Principal, Stage, has_failed, is_ready
 from broker.store.tables import Attribute, Instance, Key, Master
 from broker.store.transaction import Snapshot, Transaction
-from broker.waits.members import UnapprovedKey
 
 LinkName = Literal[
     "selected", "attributes_enabled", "key_published", "approved", "installed", "ready"
@@ -91,7 +93,7 @@ def enable_attributes_command(project: str, zone: str, name: str) -> str:
     return _gcloud("add-metadata", project, zone, name, "--metadata enable-guest-attributes=TRUE")
 
 
-def relevance(key: Key | UnapprovedKey) -> tuple[bool, bool, datetime]:
+def relevance(key: Key) -> tuple[bool, bool, datetime]:
     """Of a VM's keys, the greatest is the one that explains why none is approved."""
     return key.state is KeyState.HELD, key.pinned, key.first_seen_at
 
@@ -109,20 +111,20 @@ def _links(db: Snapshot, vm: Instance, masters: Sequence[Master]) -> Iterator[Li
         fix = enable_attributes_command(vm.project, vm.zone, vm.name)
         yield _broken("attributes_enabled", "Guest attributes are turned off.", fix)
     elif vm.attributes_enabled or vm.published_at:
-        yield _whole("attributes_enabled", "Guest attributes are on.")
+        yield _passed("attributes_enabled", "Guest attributes are on.")
     else:
-        yield _whole("attributes_enabled", "Compute doesn't say whether guest attributes are on.")
+        yield _passed("attributes_enabled", "Compute doesn't say whether guest attributes are on.")
     if source is None or source.key_attribute:
         approved = next((k for k in vm.keys.values() if k.state is KeyState.APPROVED), None)
         yield (
-            _whole("key_published", "It published a key.")
+            _passed("key_published", "It published a key.")
             if vm.keys
             else _silent("key_published", vm)
         )
         yield _approved(vm, approved)
         yield _installed(vm, approved, masters)
     yield (
-        _whole("ready", "It reports ready.") if is_ready(vm.guest_status) else _silent("ready", vm)
+        _passed("ready", "It reports ready.") if is_ready(vm.guest_status) else _silent("ready", vm)
     )
 
 
@@ -131,7 +133,7 @@ def _selected(vm: Instance, source: Source | None) -> Link:
         detail = f"Its source, {vm.source}, is no longer in the settings, and no other selects it."
         return _broken("selected", detail, None)
     if vm.selected:
-        return _whole("selected", f"It belongs to the source {source.name}.")
+        return _passed("selected", f"It belongs to the source {source.name}.")
     fix = _gcloud("add-labels", vm.project, vm.zone, vm.name, f"--labels {_labels(source.labels)}")
     return _broken("selected", f"It lost the labels of {source.name}, so it is not read.", fix)
 
@@ -152,7 +154,7 @@ def _silent(name: LinkName, vm: Instance) -> Link:
 
 def _approved(vm: Instance, approved: Key | None) -> Link:
     if approved:
-        return _whole("approved", f"Approved by {approved.decided_by or 'the broker'}.")
+        return _passed("approved", f"Approved by {approved.decided_by or 'the broker'}.")
     if not vm.keys:
         return _broken("approved", "There is no key to approve.", None)
     key = max(vm.keys.values(), key=relevance)
@@ -165,10 +167,10 @@ def _approved(vm: Instance, approved: Key | None) -> Link:
         return _broken("approved", detail, None)
     if Reason.ID_TAKEN in reasons:
         return _broken("approved", detail, f"broker keys list --minion-id {vm.minion_id}")
-    act = "unban" if Reason.BANNED in reasons else "approve"
+    action = "unban" if Reason.BANNED in reasons else "approve"
     address = f"{vm.project}/{vm.zone}/{vm.name}"
     return _broken(
-        "approved", detail, f"broker keys {act} {address} --fingerprint {key.fingerprint}"
+        "approved", detail, f"broker keys {action} {address} --fingerprint {key.fingerprint}"
     )
 
 
@@ -176,7 +178,7 @@ def _installed(vm: Instance, approved: Key | None, masters: Sequence[Master]) ->
     if approved is None:
         return _broken("installed", "There is no approved key to install.", None)
     if approved.installed:
-        return _whole("installed", "A master has installed it.")
+        return _passed("installed", "A master has installed it.")
     if not masters:
         detail = "No master has reported for this source. Is the engine loaded?"
         return _broken("installed", detail, "broker salt engine > bootstrap_broker.py")
@@ -204,7 +206,7 @@ def _warnings(db: Snapshot, vm: Instance, masters: Sequence[Master]) -> Iterator
             yield from filter(None, (_obstacle(master, approved) for master in masters))
 
 
-def _whole(name: LinkName, detail: str) -> Link:
+def _passed(name: LinkName, detail: str) -> Link:
     return {"name": name, "ok": True, "detail": detail, "cure": None}
 
 

@@ -1,4 +1,4 @@
-"""Lets a crowd of callers share one trip to the database, without making a lone one wait."""
+"""Lets many callers share one trip to the database. A caller that is alone goes at once."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence

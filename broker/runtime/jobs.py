@@ -25,7 +25,7 @@ log = structlog.get_logger()
 
 
 class HeldLease:
-    """One unbroken hold on one lease."""
+    """A job's lease, from when this replica takes it until it loses it."""
 
     def __init__(self, runtime: Runtime, claim: leases.Claim, turns: asyncio.Lock) -> None:
         self.runtime = runtime
@@ -57,7 +57,7 @@ class Job(Protocol):
         """Runs until it is cancelled. If it fails, it is built and run again."""
 
     def handover(self) -> dict[str, Any]:
-        """What the next holder finds in its `claim.handover`."""
+        """What the next replica to run this job finds in its `claim.handover`."""
 
 
 @dataclass(slots=True)
@@ -71,7 +71,7 @@ class JobRunner:
     def __init__(self, runtime: Runtime, jobs: Mapping[str, Callable[[HeldLease], Job]]) -> None:
         self._runtime = runtime
         self._jobs = jobs
-        self._holder = f"{socket.gethostname()}-{secrets.token_hex(4)}"
+        self._replica = f"{socket.gethostname()}-{secrets.token_hex(4)}"
         self._running: dict[str, _Running] = {}
         self._turns = asyncio.Lock()
         self._failing = False
@@ -92,7 +92,7 @@ class JobRunner:
                 await self._stop(name)
             handovers = {name: job.handover() for name, job in jobs.items()}
             with suppress(Unavailable):
-                await self._runtime.write(leases.release, self._holder, handovers)
+                await self._runtime.write(leases.release, self._replica, handovers)
 
     async def _renew(self) -> None:
         began = time.monotonic()
@@ -116,7 +116,7 @@ class JobRunner:
             leases.release_all(tx)
         elif self._failing:
             leases.excuse_outage(tx)
-        return leases.renew(tx, self._holder, list(self._jobs), handovers)
+        return leases.renew(tx, self._replica, list(self._jobs), handovers)
 
     async def _stop(self, name: str) -> None:
         running = self._running.pop(name)

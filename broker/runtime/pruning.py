@@ -1,7 +1,7 @@
 """Forgets what is older than `history_days`, in steps so small that no other writer waits long.
 
-What later decisions turn on stays for good: bans, keys that were ever approved or that an operator
-decided on, and the instances that those belong to.
+Later decisions depend on bans, on keys that were ever approved or that an operator decided on, and
+on the instances that those belong to. So these are never pruned.
 """
 
 from collections.abc import Sequence
@@ -47,18 +47,19 @@ async def prune(lease: HeldLease) -> None:
         await lease.write(_drop_instances, refs)
 
 
+def oldest_cursor(db: Snapshot) -> int | None:
+    """An enabled webhook still needs the events after this revision."""
+    enabled = Endpoint.state == EndpointState.ENABLED
+    return db.session.scalar(select(func.min(Endpoint.cursor)).where(enabled))
+
+
 def _horizon(db: Snapshot) -> datetime:
     return db.now - timedelta(days=db.settings.history_days)
 
 
 def _drop_events(tx: Transaction) -> int:
     """Only from the old end, so that what remains has no gap even if a clock once stepped back."""
-    # An enabled webhook still needs the events after its cursor.
-    enabled = Endpoint.state == EndpointState.ENABLED
-    cursor, horizon = (
-        tx.session.scalar(select(func.min(Endpoint.cursor)).where(enabled)),
-        _horizon(tx),
-    )
+    cursor, horizon = oldest_cursor(tx), _horizon(tx)
     oldest = tx.session.execute(
         select(Event.revision, Event.timestamp)
         .where(Event.revision <= (tx.revision if cursor is None else cursor))
@@ -100,5 +101,5 @@ def _drop_instances(tx: Transaction, refs: Sequence[str]) -> None:
     connection, these = tx.session.connection(), Instance.ref.in_(refs)
     connection.execute(delete(Instance).where(these, ~_MATTERS))
     connection.execute(delete(Attribute).where(Attribute.ref.in_(refs)))
-    # Should one come back after all, its next read must count as news.
+    # Should one come back after all, its next read must count as a change.
     connection.execute(update(Instance).where(these).values(read_digest=None, guest_status=None))

@@ -1,4 +1,4 @@
-"""The shapes of names that requests may use, and how lists are paged."""
+"""What queries share: the forms of names in requests, paging, and fetching many rows."""
 
 import base64
 from collections import namedtuple
@@ -101,3 +101,14 @@ def seen_by(who: Principal, project: InstrumentedAttribute[str]) -> ColumnElemen
 
 def chunks(items: Sequence[T], size: int = 500) -> Iterator[Sequence[T]]:
     return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def rows_for(
+    db: Snapshot,
+    query: Select[*tuple[Any, ...]],
+    ref: InstrumentedAttribute[str],
+    refs: Sequence[str],
+) -> Iterator[Any]:
+    """The query's rows for these VMs, fetched in chunks, since a statement takes few parameters."""
+    for some in chunks(refs):
+        yield from db.session.connection().execute(query.where(ref.in_(some))).all()

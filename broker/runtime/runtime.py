@@ -21,7 +21,7 @@ R = TypeVar("R")
 S = TypeVar("S")
 
 POLL_SECONDS = 0.25
-# Caches are trusted for this long after the last look at the log. It bounds a revoked token's life.
+# Remembered tokens count for this long after the last look at the changes, and no longer.
 FRESH_SECONDS = 0.9
 # A database that has answered nothing for this long counts as down, though no call has failed.
 SILENT_SECONDS = 10
@@ -34,7 +34,7 @@ class Runtime:
         self.database = database
         self.settings = database.settings
         self.revision = 0
-        # Rises with every commit that changes anything: a key for caches.
+        # Of the last change that this process has seen.
         self.serial: int | None = None
         self.stopping = False
         self._looked_at = float("-inf")
@@ -43,7 +43,7 @@ class Runtime:
         self._advanced = asyncio.Event()
         self._readers = ThreadPoolExecutor(READERS, "reader")
         self._writer = ThreadPoolExecutor(1, "writer")
-        # Its own thread, so that no slow query keeps news from anyone.
+        # Its own thread, so that no slow query delays the listeners.
         self._follower = ThreadPoolExecutor(1, "follower")
 
     async def read(
@@ -54,7 +54,7 @@ class Runtime:
     async def write(
         self, change: Callable[Concatenate[Transaction, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> R:
-        """Returns once the change is committed, and this process's caches know of it."""
+        """Returns once the change is committed, and this process's listeners know of it."""
         writing = _run(self._writer, self.database.write, change, *args, **kwargs)
         result = await self._outcome(writing)
         with suppress(Unavailable):

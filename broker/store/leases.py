@@ -1,7 +1,7 @@
 """Leases give each job, such as polling one project, to one replica at a time.
 
-They run on the database's clock. A holder proves its claim inside each write, so one that froze
-and woke after a takeover writes nothing.
+They run on the database's clock. A replica's lease is checked inside each of its writes, so one
+that froze, and woke after another took over, writes nothing.
 """
 
 import math
@@ -16,7 +16,7 @@ from broker.store.tables import Lease
 from broker.store.transaction import Snapshot, Transaction
 
 TERM = timedelta(seconds=8)
-# In a handover: the Unix time of the last report by a holder that then fell silent.
+# In a handover: the Unix time of the last report by a replica that then died or froze.
 ABANDONED_AT = "abandoned_at"
 _PRESENCE = "replica:"
 _POLLING = "project:"
@@ -41,7 +41,7 @@ def check(tx: Transaction, claim: Claim) -> None:
 def renew(
     tx: Transaction, replica: str, jobs: Sequence[str], handovers: Mapping[str, dict[str, Any]]
 ) -> list[Claim]:
-    """Keep, take or give up leases until `holder` has its fair share of `jobs`."""
+    """Keep, take or give up leases until `replica` has its fair share of `jobs`."""
     tx.session.execute(
         delete(Lease).where(Lease.name.like(f"{_PRESENCE}%"), Lease.expires_at <= tx.now)
     )
@@ -106,7 +106,7 @@ def offered(db: Snapshot) -> set[str]:
 
 
 def excuse_outage(tx: Transaction) -> None:
-    """Give every holder time to come back, with the calls that it could not report."""
+    """After a database outage, give each replica time to report its calls and keep its jobs."""
     until = tx.now + TERM / 2
     lapsing = update(Lease).where(Lease.replica != "", Lease.expires_at < until)
     tx.session.execute(lapsing.values(expires_at=until))

@@ -1,4 +1,4 @@
-"""Holds the open waits of one process. A wait sleeps, at no cost, until news concerns it."""
+"""Holds the open waits of one process. A wait runs no query until a VM that it matches changes."""
 
 import asyncio
 import time
@@ -9,17 +9,16 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from broker.auth import visibility
-from broker.errors import Unavailable
+from broker.errors import Problem, Unavailable
 from broker.model import Principal
 from broker.runtime import poll_requests
 from broker.runtime.batcher import Batcher
 from broker.runtime.changes import Changes
 from broker.runtime.runtime import Runtime
-from broker.waits import members, result
+from broker.waits import result
 from broker.waits.request import WaitRequest
 
 MAX_OPEN = 10_000
-MAX_RELOADED_BY_REF = 500
 # A fleet wait tells the poller whom it still lacks at most this often.
 UPDATE_SECONDS = 2
 # Even past `until`, a stored value is given once Compute confirms which VM has the name.
@@ -31,23 +30,13 @@ class _Wait:
     request: WaitRequest
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     woken: asyncio.Event = field(default_factory=asyncio.Event)
-    known: dict[str, members.Member] = field(default_factory=dict)
-    # The VMs to load again; None for all.
-    stale: set[str] | None = None
     answer: poll_requests.Answer = field(default_factory=poll_requests.Answer)
-    asked: poll_requests.Question | None = None
+    posted: poll_requests.Question | None = None
 
     @property
     def topic(self) -> str:
         request = self.request
         return request.ref(request.handle) if request.handle else request.project
-
-    def outdate(self, ref: str | None) -> None:
-        if ref is None or self.stale is None or len(self.stale) >= MAX_RELOADED_BY_REF:
-            self.stale = None
-        else:
-            self.stale.add(ref)
-        self.woken.set()
 
 
 class OpenWaits:
@@ -55,7 +44,7 @@ class OpenWaits:
         self._runtime = runtime
         self._open: dict[str, _Wait] = {}
         self._by_topic: defaultdict[str, set[_Wait]] = defaultdict(set)
-        self._loads = Batcher(runtime.read, members.load_each)
+        self._results = Batcher(runtime.read, result.judge_each)
         self._posts = Batcher(runtime.write, poll_requests.post)
 
     def __len__(self) -> int:
@@ -73,15 +62,15 @@ class OpenWaits:
         with self._admitted(request) as wait:
             while not self._runtime.stopping:
                 wait.woken.clear()
-                answer = wait.answer  # taken first, so that no member is older than it
-                await self._reload(wait)
-                found = result.judge(request, wait.known, answer, from_memory=request.timeout == 0)
+                found = await self._results.submit((request, wait.answer))
+                if isinstance(found, Problem):
+                    raise found
                 if not isinstance(found, result.Pending):
                     return found
                 now, wake_at = time.monotonic(), deadline if found.question.read else confirm_by
                 if now >= wake_at:
-                    raise found.timed_out()
-                if found.question != wait.asked:
+                    raise found.timed_out(request)
+                if found.question != wait.posted:
                     if request.handle or now >= next_update:
                         next_update = now + UPDATE_SECONDS
                         await self._post(wait, found.question, wake_at - now)
@@ -96,17 +85,21 @@ class OpenWaits:
 
     def on_changes(self, changes: Changes) -> None:
         for wait in self._open.values() if changes.everything else ():
-            wait.outdate(None)
+            wait.woken.set()
         for vm in changes.vms:
             zone_path, project = vm.ref.rpartition("/")[0], vm.ref.partition("/")[0]
             for topic in (vm.ref, f"{zone_path}/{vm.name}", project):
                 for wait in self._by_topic.get(topic, ()):
-                    if vm.ref in wait.known or wait.request.may_include(vm):
-                        wait.outdate(vm.ref)
-        for request_id, ask in changes.requests.items():
-            if ask and (asker := self._open.get(request_id)) and asker.answer != ask.answer:
-                asker.answer = ask.answer
-                asker.woken.set()
+                    if wait.request.may_include(vm):
+                        wait.woken.set()
+        for request_id, saved in changes.requests.items():
+            if (
+                saved
+                and (answered := self._open.get(request_id))
+                and answered.answer != saved.answer
+            ):
+                answered.answer = saved.answer
+                answered.woken.set()
 
     @contextmanager
     def _admitted(self, request: WaitRequest) -> Iterator[_Wait]:
@@ -122,23 +115,13 @@ class OpenWaits:
             self._by_topic[wait.topic].remove(wait)
             if not self._by_topic[wait.topic]:
                 del self._by_topic[wait.topic]
-            if wait.asked is not None:
-                self._post(wait, wait.asked, seconds=0)
-
-    async def _reload(self, wait: _Wait) -> None:
-        stale, wait.stale = wait.stale, set()
-        if stale is None:
-            wait.known = dict(await self._loads.submit((wait.request, None)))
-        elif stale:
-            loaded = await self._loads.submit((wait.request, frozenset(stale)))
-            for ref in stale:
-                wait.known.pop(ref, None)
-            wait.known.update(loaded)
+            if wait.posted is not None:
+                self._post(wait, wait.posted, seconds=0)
 
     def _post(
         self, wait: _Wait, question: poll_requests.Question, seconds: float
     ) -> asyncio.Future[None]:
-        wait.asked = question
+        wait.posted = question
         return self._posts.submit(
             poll_requests.PollRequest(wait.id, wait.request.project, question, seconds)
         )

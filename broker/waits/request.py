@@ -11,14 +11,15 @@ from broker.instances.listing import InstanceFilter
 from broker.model import instance_ref
 from broker.runtime import queries
 from broker.store.transaction import ChangedVm
+from broker.waits import targets
 
 MAX_SECONDS = 3600
 
+_PATH = r"[^/\x00-\x1f]{1,256}/[^\x00-\x1f]{0,256}"
+
 
 class WaitRequest(queries.Request):
-    what: str = Field(
-        alias="for", pattern=r"^(key|ready|[^/\x00-\x1f]{1,256}/[^\x00-\x1f]{0,256})$"
-    )
+    what: str = Field(alias="for", pattern=f"^({'|'.join(targets.NAMED)}|{_PATH})$")
     """`key`, `ready`, `NAMESPACE/KEY` or `NAMESPACE/`."""
     equals: str | None = None
     """The value that `NAMESPACE/KEY` must have."""
@@ -59,6 +60,10 @@ class WaitRequest(queries.Request):
         return self
 
     @cached_property
+    def target(self) -> targets.Target:
+        return targets.NAMED.get(self.what) or targets.attribute(self.what, self.equals)
+
+    @cached_property
     def selector(self) -> InstanceFilter:
         fields = self.model_dump(include={"project", "zone", "name", "label", "group", "template"})
         return InstanceFilter(**fields)
@@ -76,7 +81,7 @@ class WaitRequest(queries.Request):
         """Refuse a wait for what the settings keep the broker from ever seeing."""
         sources = [source for source in settings.sources if source.project == self.project]
         namespace = self.what.partition("/")[0]
-        if self.what == "key" and not any(source.key_attribute for source in sources):
+        if self.target.needs_key and not any(source.key_attribute for source in sources):
             raise Problem(422, "never_stored", f"No source of {self.project} has a key_attribute.")
         if all(namespace in source.ignore_namespaces for source in sources) and "/" in self.what:
             detail = f"The setting ignore_namespaces keeps {namespace}/ from being stored."

@@ -1,17 +1,20 @@
-"""Whether a wait is over, and what to say. Pure: the same state always gives the same bytes."""
+"""Decides from one snapshot whether a wait is over. The same state always gives the same bytes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple, NotRequired, cast
+from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from broker.auth.tokens import OWNER
 from broker.errors import Problem
-from broker.instances import views, why
-from broker.keys.reasons import Reason, explain_reasons
-from broker.model import STATUS_ATTRIBUTE, STOPPED, Flag, has_failed
+from broker.instances import listing, views
 from broker.runtime.poll_requests import Answer, Question
+from broker.store.tables import Instance
+from broker.store.transaction import Snapshot
+from broker.waits import lacks, members, targets
+from broker.waits.lacks import Lack
 from broker.waits.members import Member
 from broker.waits.request import WaitRequest
 
@@ -19,15 +22,7 @@ from broker.waits.request import WaitRequest
 MAX_LACKING = 2000
 NAMED_IN_DETAIL = 10
 
-_WITHHELD = {
-    Flag.OVERSIZED: "its attributes are too many, too large or not text, "
-    "so only its key and status are kept up to date.",
-    Flag.PRIVATE_KEY: "a value that holds a private key was withheld, and may be this one.",
-    Flag.INVALID_NAME: "a value with an unprintable or overlong name was withheld, "
-    "and may be this one.",
-}
-
-Value = Annotated[str | dict[str, str], Field(examples=["Hello world"])]
+Value = Annotated[targets.Value, Field(examples=["Hello world"])]
 
 
 class ReadyInstance(views.Identity):
@@ -46,149 +41,105 @@ class Ready(TypedDict):
     value: NotRequired[Value]
 
 
-class Lack(NamedTuple):
-    code: str
-    detail: str
-    hopeless: bool = False
-
-
 @dataclass(frozen=True, slots=True)
 class Pending:
-    request: WaitRequest
-    lacking: list[tuple[Member, Lack]]
+    lacking: list[Lack]
     summary: str
     question: Question
 
-    def timed_out(self) -> Problem:
-        named = [f"{vm.name}: {lack.detail}" for vm, lack in self.lacking[:NAMED_IN_DETAIL]]
+    def timed_out(self, request: WaitRequest) -> Problem:
+        named = [f"{lack.vm.name}: {lack.detail}" for lack in self.lacking[:NAMED_IN_DETAIL]]
         if more := len(self.lacking) - len(named):
             named.append(f"And {more} more.")
         pending = [
-            {**_identity(self.request, vm), "code": lack.code, "detail": lack.detail}
-            for vm, lack in self.lacking
+            {**views.identity(lack.vm), "code": lack.code, "detail": lack.detail}
+            for lack in self.lacking
         ]
-        parts = [f"The time ran out waiting for {self.request.what}.", self.summary, *named]
+        parts = [f"The time ran out waiting for {request.what}.", self.summary, *named]
         return Problem(408, "timeout", " ".join(filter(None, parts)), pending=pending)
 
 
-def judge(
-    request: WaitRequest, members: Mapping[str, Member], answer: Answer, *, from_memory: bool
-) -> Ready | Pending:
-    """Raises a `Problem` if waiting can't help."""
+# A `Problem` says that waiting can't help.
+Result = Ready | Pending | Problem
+
+
+def judge_each(db: Snapshot, waits: Sequence[tuple[WaitRequest, Answer]]) -> list[Result]:
+    results = {wait: _judge(db, *wait) for wait in set(waits)}
+    return [results[wait] for wait in waits]
+
+
+def _judge(db: Snapshot, request: WaitRequest, answer: Answer) -> Result:
     if request.count is None:
-        result = _judge_one(request, members, answer, from_memory)
+        result = _judge_one(db, request, answer)
     else:
-        result = _judge_fleet(request, request.count, members.values())
+        result = _judge_fleet(db, request, request.count)
     if isinstance(result, Pending) and answer.fault and answer.fault.lasting:
-        raise Problem(424, "source_failing", answer.fault.detail)
+        return Problem(424, "source_failing", answer.fault.detail)
     return result
 
 
-def _judge_one(
-    request: WaitRequest, members: Mapping[str, Member], answer: Answer, from_memory: bool
-) -> Ready | Pending:
-    instance_id = request.instance_id or answer.found
-    if instance_id is None:
-        vm = max(members.values(), key=lambda member: member.created_at, default=None)
-    else:
-        vm = members.get(request.ref(instance_id))
-
+def _judge_one(db: Snapshot, request: WaitRequest, answer: Answer) -> Result:
+    vm = _the_vm(db, request, answer)
     if request.instance_id and (vm.gone_at if vm else answer.found == ""):
         detail = f"{request.name} with the instance id {request.instance_id} no longer exists."
-        raise Problem(410, "instance_gone", detail)
-    if vm and vm.value is not None and (instance_id or from_memory):
-        return {"ready": True, "instances": [_ready(request, vm)], "value": vm.value}
+        return Problem(410, "instance_gone", detail)
+    values = request.target.values(db, [vm]) if vm else {}
+    if vm and values and (request.instance_id or answer.found or request.timeout == 0):
+        return {**_ready(db, request, [vm], values), "value": values[vm.ref]}
     if answer.found and not answer.selected:
         detail = f"No source selects {request.name}. Give it a source's labels; see `broker why`."
-        raise Problem(424, "not_selected", detail)
+        return Problem(424, "not_selected", detail)
 
-    question = Question(request.zone or "", request.handle, read=vm is None or vm.value is None)
+    question = Question(request.zone or "", request.handle, read=not values)
     trouble = answer.fault.detail if answer.fault else ""
     if vm is None:
         missing = "Compute has no VM" if answer.found == "" else "The broker has not yet seen a VM"
         summary = f"{missing} called {request.name} in {request.project}/{request.zone}. {trouble}"
-        return Pending(request, [], summary.strip(), question)
-    lack = _lack(request, vm)
+        return Pending([], summary.strip(), question)
+    unconfirmed = Lack(vm, "unconfirmed", "Compute has not yet confirmed which VM has this name.")
+    [lack] = [unconfirmed] if values else lacks.explain(db, request, [vm])
     if lack.hopeless and answer.found == answer.read == vm.instance_id:
-        raise Problem(424, lack.code, f"{vm.name}: {lack.detail}")
-    return Pending(request, [(vm, lack)], trouble if trouble != vm.read_fault else "", question)
+        return Problem(424, lack.code, f"{vm.name}: {lack.detail}")
+    return Pending([lack], trouble if trouble != vm.read_fault else "", question)
 
 
-def _judge_fleet(request: WaitRequest, count: int, members: Iterable[Member]) -> Ready | Pending:
+def _the_vm(db: Snapshot, request: WaitRequest, answer: Answer) -> Member | None:
+    """The one with the id asked for, or the one that Compute showed, or the newest of the name."""
+    if request.instance_id:
+        query = members.ALL.where(Instance.ref == request.ref(request.instance_id))
+    else:
+        query = request.selector.narrow(members.ALL, OWNER)
+    found = members.load(db, query)
+    if not request.instance_id and answer.found is not None:
+        found = [vm for vm in found if vm.instance_id == answer.found]
+    return max(found, key=lambda vm: vm.created_at, default=None)
+
+
+def _judge_fleet(db: Snapshot, request: WaitRequest, count: int) -> Ready | Pending:
+    matching = members.load(db, request.selector.narrow(members.ALL, OWNER))
     # Until its deletion is confirmed, a VM can share its name with its successor, who comes last.
-    by_age = sorted(members, key=lambda vm: (vm.zone, vm.name, vm.created_at))
+    by_age = sorted(matching, key=lambda vm: (vm.zone, vm.name, vm.created_at))
     fleet = [vm for vm in {(vm.zone, vm.name): vm for vm in by_age}.values() if vm.selected]
-    ready = [vm for vm in fleet if vm.value is not None]
-    if len(ready) >= count:
-        return {"ready": True, "instances": [_ready(request, vm) for vm in ready]}
-    lacking = [(vm, _lack(request, vm)) for vm in fleet if vm.value is None]
-    summary = f"{len(ready)} of the {count} VMs wanted are ready; {len(fleet)} match."
-    question = Question(lacking=[vm.ref for vm, _ in lacking[:MAX_LACKING]])
-    return Pending(request, lacking, summary, question)
+    values = request.target.values(db, fleet)
+    if len(values) >= count:
+        return _ready(db, request, [vm for vm in fleet if vm.ref in values], values)
+    lacking = [vm for vm in fleet if vm.ref not in values]
+    summary = f"{len(values)} of the {count} VMs wanted are ready; {len(fleet)} match."
+    question = Question(lacking=[vm.ref for vm in lacking[:MAX_LACKING]])
+    return Pending(lacks.explain(db, request, lacking), summary, question)
 
 
-def _lack(request: WaitRequest, vm: Member) -> Lack:
-    if vm.value is not None:
-        return Lack("unconfirmed", "Compute has not yet confirmed which VM has this name.")
-    if not vm.selected:
-        return Lack("not_selected", "No source selects it any more.", hopeless=True)
-    if has_failed(vm.guest_status):
-        return Lack("guest_failed", f"It reports: {vm.guest_status}", hopeless=True)
-    if vm.attributes_enabled is False:
-        fix = why.enable_attributes_command(request.project, vm.zone, vm.name)
-        return Lack("attributes_disabled", f"Guest attributes are off. Run: {fix}", hopeless=True)
-    if vm.status in STOPPED:
-        return _lack_when_stopped(request, vm)
-    if vm.keys:
-        key = max(vm.keys, key=why.relevance)
-        # Both of these pass by themselves once the deletion of a predecessor is confirmed.
-        passing = set(key.reasons) - {Reason.DUPLICATE_KEY} == {Reason.ID_TAKEN}
-        reasons = f" ({', '.join(key.reasons)})" if key.reasons else ""
-        detail = f"Its key is {key.state}{reasons}. {explain_reasons(key.reasons)}".strip()
-        return Lack("key_held", f"{detail} See `broker why {vm.name}`.", hopeless=not passing)
-    if vm.read_fault:
-        return Lack("unreadable", f"It can't be read. {vm.read_fault}")
-    if withheld := _withheld(request, vm):
-        return withheld
-    what = {"key": "a key", "ready": "bootstrap/status as ready"}.get(request.what, request.what)
-    wanted = "" if request.equals is None else " with the value asked for"
-    return Lack("not_published", f"It is {vm.status}, and has not published {what}{wanted}.")
-
-
-def _lack_when_stopped(request: WaitRequest, vm: Member) -> Lack:
-    if vm.read_at and vm.read_at >= vm.status_since:
-        withheld = _withheld(request, vm)
-        cause = f" {withheld.detail}" if withheld else ""
-        return Lack("stopped", f"It is {vm.status}. Start it.{cause}", hopeless=True)
-    # It may have published just before it stopped.
-    if vm.read_fault:
-        return Lack("unreadable", f"It is {vm.status}, and can't be read. {vm.read_fault}")
-    return Lack("stopped", f"It is {vm.status}, and has not been read since it stopped.")
-
-
-def _withheld(request: WaitRequest, vm: Member) -> Lack | None:
-    """Why the broker may lack an attribute that the guest did publish."""
-    if request.what not in ("key", "ready", STATUS_ATTRIBUTE):
-        for flag, cause in _WITHHELD.items():
-            if flag in vm.read_flags:
-                return Lack(flag, f"It is flagged {flag}: {cause}")
-    return None
-
-
-def _identity(request: WaitRequest, vm: Member) -> views.Identity:
-    return {
-        "project": request.project,
-        "zone": vm.zone,
-        "name": vm.name,
-        "instance_id": vm.instance_id,
-        "minion_id": vm.minion_id,
+def _ready(
+    db: Snapshot, request: WaitRequest, vms: Sequence[Member], values: Mapping[str, Value]
+) -> Ready:
+    shown: dict[str, Any] = {
+        vm.ref: {
+            **({"name": vm.name} if request.brief else views.identity(vm)),
+            "value": values[vm.ref],
+        }
+        for vm in vms
     }
-
-
-def _ready(request: WaitRequest, vm: Member) -> ReadyInstance | BriefInstance:
-    if request.brief:
-        return cast(BriefInstance, {"name": vm.name, "value": vm.value})
-    ready = cast(ReadyInstance, {**_identity(request, vm), "value": vm.value})
-    if vm.attributes is not None:
-        ready["guest_attributes"] = vm.attributes
-    return ready
+    if request.include:
+        for ref, attributes in listing.attributes(db, list(shown)).items():
+            shown[ref]["guest_attributes"] = attributes
+    return {"ready": True, "instances": list(shown.values())}

@@ -1,6 +1,7 @@
 """What operators can do to endpoints, and what tokens can see of them."""
 
 from broker.hooks import attempts, endpoints
+from broker.runtime import pruning
 from tests.hooks.endpoints import DATABASES, OTHER, TWO_PROJECTS, Hook, prune
 from tests.support.broker import PROJECT, on_both_databases
 from tests.support.receiver import LOOPBACK, answer, emit
@@ -8,7 +9,7 @@ from tests.support.receiver import LOOPBACK, answer, emit
 
 def oldest_cursor(broker):
     with broker.open_database() as database, database.read() as db:
-        return endpoints.oldest_cursor(db)
+        return pruning.oldest_cursor(db)
 
 
 @on_both_databases

@@ -59,7 +59,7 @@ async def get_attribute(
 
 @router.get(INSTANCE + "/why", response_model=why.Why)
 async def explain_instance(runtime: TheRuntime, who: Reader, address: AddressInPath) -> Response:
-    """The chain from "selected by a source" to "ready", with a cure for what is broken."""
+    """The chain from "selected by a source" to "ready", with a fix for what is broken."""
     return Json(await runtime.read(why.explain_at, who, address))
 
 

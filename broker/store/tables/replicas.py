@@ -9,7 +9,7 @@ from broker.store.columns import Base
 
 
 class Change(Base):
-    """What one transaction changed, so that each process can wake just those whom it concerns."""
+    """What one transaction changed, so that each process wakes only the waits that it concerns."""
 
     __tablename__ = "notices"
 
@@ -18,7 +18,7 @@ class Change(Base):
 
 
 class PollRequest(Base):
-    """A prompt or an open wait, on its way to whichever replica polls the project."""
+    """A refresh request or an open wait, which the replica that polls the project reads."""
 
     __tablename__ = "asks"
 
@@ -36,7 +36,7 @@ class Lease(Base):
     replica: Mapped[str]
     epoch: Mapped[int]
     expires_at: Mapped[datetime]
-    # What the next holder needs to know, such as the calls lately spent.
+    # What the job's next replica needs to know, such as the calls lately spent.
     handover: Mapped[dict[str, Any]]
 
     def is_routine(self, columns: set[str]) -> bool:

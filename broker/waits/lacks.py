@@ -1,0 +1,87 @@
+"""Explains why a VM lacks what a wait is for, and whether waiting longer could help."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sqlalchemy import select
+
+from broker.instances import why
+from broker.keys.reasons import Reason, explain_reasons
+from broker.model import STATUS_ATTRIBUTE, STOPPED, Flag, has_failed
+from broker.runtime import queries
+from broker.store.tables import Key
+from broker.store.transaction import Snapshot
+from broker.waits.members import Member
+from broker.waits.request import WaitRequest
+
+_WITHHELD = {
+    Flag.OVERSIZED: "its attributes are too many, too large or not text, "
+    "so only its key and status are kept up to date.",
+    Flag.PRIVATE_KEY: "a value that holds a private key was withheld, and may be this one.",
+    Flag.INVALID_NAME: "a value with an unprintable or overlong name was withheld, "
+    "and may be this one.",
+}
+
+
+class Lack(NamedTuple):
+    vm: Member
+    code: str
+    detail: str
+    hopeless: bool = False
+
+
+def explain(db: Snapshot, request: WaitRequest, vms: Sequence[Member]) -> list[Lack]:
+    keys = defaultdict(list)
+    if request.target.needs_key:
+        query = select(Key.ref, Key.state, Key.reasons, Key.pinned, Key.first_seen_at)
+        for key in queries.rows_for(db, query, Key.ref, [vm.ref for vm in vms]):
+            keys[key.ref].append(key)
+    return [_explain(request, vm, keys[vm.ref]) for vm in vms]
+
+
+def _explain(request: WaitRequest, vm: Member, keys: Sequence[Key]) -> Lack:
+    if not vm.selected:
+        return Lack(vm, "not_selected", "No source selects it any more.", hopeless=True)
+    if has_failed(vm.guest_status):
+        return Lack(vm, "guest_failed", f"It reports: {vm.guest_status}", hopeless=True)
+    if vm.attributes_enabled is False:
+        fix = why.enable_attributes_command(vm.project, vm.zone, vm.name)
+        return Lack(vm, "attributes_disabled", f"Guest attributes are off. Run: {fix}", True)
+    if vm.status in STOPPED:
+        return _stopped(request, vm)
+    if keys:
+        return _key_held(vm, max(keys, key=why.relevance))
+    if vm.read_fault:
+        return Lack(vm, "unreadable", f"It can't be read. {vm.read_fault}")
+    missing = f"It is {vm.status}, and {request.target.missing}."
+    return _withheld(request, vm) or Lack(vm, "not_published", missing)
+
+
+def _key_held(vm: Member, key: Key) -> Lack:
+    reasons = [Reason(reason) for reason in key.reasons]
+    # Both of these pass by themselves once the deletion of a predecessor is confirmed.
+    passing = set(reasons) - {Reason.DUPLICATE_KEY} == {Reason.ID_TAKEN}
+    listed = f" ({', '.join(reasons)})" if reasons else ""
+    detail = f"Its key is {key.state}{listed}. {explain_reasons(reasons)}".strip()
+    return Lack(vm, "key_held", f"{detail} See `broker why {vm.name}`.", hopeless=not passing)
+
+
+def _stopped(request: WaitRequest, vm: Member) -> Lack:
+    if vm.read_at and vm.read_at >= vm.status_since:
+        withheld = _withheld(request, vm)
+        cause = f" {withheld.detail}" if withheld else ""
+        return Lack(vm, "stopped", f"It is {vm.status}. Start it.{cause}", hopeless=True)
+    # It may have published just before it stopped.
+    if vm.read_fault:
+        return Lack(vm, "unreadable", f"It is {vm.status}, and can't be read. {vm.read_fault}")
+    return Lack(vm, "stopped", f"It is {vm.status}, and has not been read since it stopped.")
+
+
+def _withheld(request: WaitRequest, vm: Member) -> Lack | None:
+    """Why the broker may lack an attribute that the guest did publish."""
+    if "/" in request.what and request.what != STATUS_ATTRIBUTE:
+        for flag, cause in _WITHHELD.items():
+            if flag in vm.read_flags:
+                return Lack(vm, flag, f"It is flagged {flag}: {cause}")
+    return None
