@@ -14,7 +14,7 @@ from tests.support.salt import Master, Minion, eventually
 from tests.support.tools import SALT_VERSIONS
 
 KEYS = 1000
-KNOCKS = 40
+SIGN_INS = 40
 STARTS = 3
 
 
@@ -25,9 +25,9 @@ def run() -> Iterator[Row]:
         for version in SALT_VERSIONS:
             with Master(version, engine) as master:
                 yield from _bulk(broker, master, fleet)
-                vms = _booting(cloud, broker, f"v{version}", KNOCKS + STARTS)
-                yield _knocks(cloud, broker, master, vms[:KNOCKS])
-                yield _starts(cloud, master, vms[KNOCKS:])
+                vms = _booting(cloud, broker, f"v{version}", SIGN_INS + STARTS)
+                yield _sign_ins(cloud, broker, master, vms[:SIGN_INS])
+                yield _starts(cloud, master, vms[SIGN_INS:])
 
 
 def _bulk(broker: Broker, master: Master, fleet: list[dict]) -> Iterator[Row]:
@@ -89,15 +89,15 @@ def _minion_id(vm: VM) -> str:
     return f"{vm.name}.{vm.zone}.c.{vm.project}.internal"
 
 
-def _knocks(cloud: Control, broker: Broker, master: Master, vms: list[VM]) -> Row:
+def _sign_ins(cloud: Control, broker: Broker, master: Master, vms: list[VM]) -> Row:
     times, baseline = [], []
-    with Minion(master, "knocker") as minion, httpx.Client(trust_env=False) as http:
-        minion.knock_as("warm-up")
+    with Minion(master, "any-id") as minion, httpx.Client(trust_env=False) as http:
+        minion.sign_in_as("warm-up")
         for vm in vms:
             after = broker.get("/v1/keys", name=vm.name)["revision"]
             began = time.perf_counter()
             cloud.publish(vm, KEY, rsa_like_key())
-            minion.knock_as(_minion_id(vm))
+            minion.sign_in_as(_minion_id(vm))
             feed = broker.get("/v1/events", after=after, types="key.approved", wait=30)
             times.append(time.perf_counter() - began)
             assert feed["events"][0]["data"]["name"] == vm.name
@@ -111,7 +111,7 @@ def _knocks(cloud: Control, broker: Broker, master: Master, vms: list[VM]) -> Ro
             baseline.append(time.perf_counter() - began)
     worst, two_calls = percentile(times, 99), statistics.median(baseline)
     return Row(
-        f"Key published → approved, when the minion knocks (Salt {master.version})",
+        f"Key published → approved, when the minion tries to sign in (Salt {master.version})",
         f"median {statistics.median(times):.2f} s; p99 {worst:.2f} s, {worst / two_calls:.1f}x",
         f"Two API calls: {two_calls:.2f} s",
         "p99 within 3x",

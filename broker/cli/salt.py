@@ -1,4 +1,4 @@
-"""The Salt side: the files to install, the masters that report, and adopting a working fleet."""
+"""Commands that print the files for Salt, list masters, and adopt a working fleet's keys."""
 
 import re
 from collections import Counter
@@ -11,8 +11,8 @@ from broker.cli.client import Client, Record, segment
 from broker.cli.failures import Exit, Failure
 from broker.cli.terminal import State
 from broker.model import MINION_ID_PATTERN
+from broker.salt import bundle
 
-SHIPPED = Path(__file__).parents[1] / "salt"
 # The longest key that the broker takes, and as many of those as fit in one request.
 MAX_KEY_BYTES = 16_384
 AT_ONCE = 250
@@ -26,7 +26,7 @@ def guest_script() -> None:
     Example:
       broker guest-script > guest.sh
     """
-    click.echo((SHIPPED / "guest.sh").read_bytes(), nl=False)
+    click.echo(Path(bundle.__file__).with_name("guest.sh").read_bytes(), nl=False)
 
 
 @click.group()
@@ -42,7 +42,7 @@ def engine() -> None:
     Example:
       broker salt engine > /srv/salt-engines/bootstrap_broker.py
     """
-    click.echo((SHIPPED / "bootstrap_broker.py").read_bytes(), nl=False)
+    click.echo(bundle.engine(), nl=False)
 
 
 @salt.command()
@@ -128,7 +128,7 @@ def adopt(pki_dir: Path, keep_ids: bool, yes: bool, as_json: bool) -> None:
 
 
 def _accepted_keys(pki_dir: Path) -> tuple[list[Record], list[Record]]:
-    """Those to compare, and those that the broker would refuse the whole request for."""
+    """The keys to send, and those left out because the broker would refuse the whole request."""
     accepted, unsent = [], []
     try:
         for file in sorted((pki_dir / "minions").iterdir()):

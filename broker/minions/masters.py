@@ -1,4 +1,4 @@
-"""What salt-masters report back, which is what tells "approved" from "installed"."""
+"""Saves each Salt master's report, and marks the approved keys that a master has installed."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -30,7 +30,7 @@ class Conflict(queries.Request):
 
 class Report(queries.Request):
     revision: queries.Revision
-    """How far along the feed the master has applied."""
+    """The revision of the last event that the master has applied."""
     sources: tuple[queries.Text, ...] = ()
     """Empty for all that its token sees."""
     salt_version: str | None = Field(None, max_length=100)

@@ -1,1 +1,1 @@
-"""The two files that run outside the broker: the master's engine and the guest script."""
+"""What runs outside the broker: the Salt master's engine, and the guest script."""

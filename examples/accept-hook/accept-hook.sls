@@ -42,9 +42,9 @@ def is_signed(headers, body):
 def apply(records=(), minion_ids=()):
     opts = dict(__opts__)
     found = engines(opts, {}, {}, None)["bootstrap_broker.apply"](opts, records, minion_ids)
-    for minion_id, standing in found.items():
-        if standing.conflict:
-            log.warning("accept-hook: %r: %s", minion_id, standing.conflict)
+    for minion_id, status in found.items():
+        if status.conflict:
+            log.warning("accept-hook: %r: %s", minion_id, status.conflict)
 
 
 def run():

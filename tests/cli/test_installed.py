@@ -10,6 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from broker.salt import bundle
 from tests.cli.shell import background
 
 pytestmark = pytest.mark.slow
@@ -60,7 +61,7 @@ def test_the_installed_command_has_all_that_it_needs(origin, tmp_path):
 
     broker = venv / "bin/broker"
     assert run(broker, "guest-script") == (ROOT / "terraform/modules/guest/guest.sh").read_text()
-    assert run(broker, "salt", "engine") == (ROOT / "broker/salt/bootstrap_broker.py").read_text()
+    assert run(broker, "salt", "engine") == bundle.engine()
     with background([broker, "demo", "--port", "0"]) as demo:
         setup = demo.until(r"(?s)(export .*?)\n\n.*Ctrl-C")[1]
         assert str(venv) in setup

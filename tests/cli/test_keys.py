@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from broker.cli.failures import Exit
+from broker.salt import bundle
 from tests.cli.shell import on_terminal
 from tests.support.broker import KEY, PROJECT, ZONE, eventually, new_key
 
@@ -142,5 +143,5 @@ def test_masters_are_shown_with_their_conflicts_and_can_be_forgotten(cli, broker
 
 
 def test_the_engine_and_the_guest_script_are_printed_unchanged(cli):
-    assert cli("salt", "engine").ok() == (ROOT / "broker/salt/bootstrap_broker.py").read_text()
+    assert cli("salt", "engine").ok() == bundle.engine()
     assert cli("guest-script").ok() == (ROOT / "terraform/modules/guest/guest.sh").read_text()

@@ -1,10 +1,10 @@
 import pytest
 
-from broker.salt.bootstrap_broker import Salt
+from broker.salt.engine.key_files import Master
 
 
 class Folders:
-    """A master's key folders with no master behind them."""
+    """A master's key folders with no master behind them. It notes the calls meant for Salt."""
 
     def __init__(self, pki):
         self.pki = pki
@@ -17,6 +17,9 @@ class Folders:
         for folder in ("minions", "minions_pre", "minions_denied", "minions_rejected"):
             (self.pki / folder).mkdir(parents=True)
 
+    def apply(self, *arguments, rotate_seconds=0, **options):
+        return Master(self, rotate_seconds).apply(*arguments, **options)
+
     def put(self, path, text):
         (self.pki / path).write_text(text, "utf-8", newline="")
 
@@ -27,12 +30,16 @@ class Folders:
             if path.is_file() and "bootstrap_broker" not in path.name
         }
 
+    def announce(self, changes):
+        self.announced.extend(changes)
+
+    def rotate(self):
+        self.rotations.append(self.files())
+
+    def forget(self, minion_id):
+        pass
+
 
 @pytest.fixture
-def folders(tmp_path, monkeypatch):
-    made = Folders(tmp_path / "pki")
-    monkeypatch.setattr(Salt, "announce", lambda _, changes: made.announced.extend(changes))
-    monkeypatch.setattr(Salt, "rotate", lambda _: made.rotations.append(made.files()))
-    monkeypatch.setattr(Salt, "forget", lambda _, minion_id: None)
-    monkeypatch.setattr(Salt, "version", lambda _: "3008.0")
-    return made
+def folders(tmp_path):
+    return Folders(tmp_path / "pki")

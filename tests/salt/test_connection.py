@@ -1,4 +1,4 @@
-"""How the engine talks to a broker: options, tokens, redirects, proxies and knocks."""
+"""How the engine talks to a broker: options, tokens, redirects, proxies and refresh requests."""
 
 import json
 import threading
@@ -6,7 +6,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from broker.salt.bootstrap_broker import Broker, Engine, Options, Problem
+from broker.salt.engine.client import Broker
+from broker.salt.engine.common import Problem
+from broker.salt.engine.main import Engine
+from broker.salt.engine.options import Options
+from broker.salt.engine.refresh import Refresher
 from tests.salt.records import record
 from tests.support.broker import free_port
 
@@ -151,35 +155,37 @@ def test_a_strange_answer_gets_one_line(server, options, answer, words):
         Broker(options).call("GET", "keys")
 
 
-def test_a_flood_of_invented_ids_is_cut_short_and_never_in_a_real_vms_way(folders, server, options):
-    engine = Engine(folders.opts, options)
-    engine.awaited["web"] = 0
-    for number in range(5000):
-        engine.hear("salt/auth", {"id": f"invented-{number}", "act": "pend"})
-    for _ in range(50):
-        engine.hear("salt/auth", {"id": "web", "act": "denied"})
+def refreshed(server):
+    return [json.loads(body)["minion_id"] for _, _, body in server.requests]
 
-    engine.arrivals.step()
-    assert [json.loads(body) for _, _, body in server.requests] == [{"minion_id": "web"}]
-    assert engine.strangers.waiting.qsize() == 10
+
+def test_a_flood_of_invented_ids_is_cut_short_and_never_in_a_real_vms_way(server, options):
+    refresher = Refresher(Broker(options))
+    refresher.expect("web")
+    for minion_id in [f"invented-{number}" for number in range(5000)] + ["web"] * 50:
+        refresher.add(minion_id)
+    refresher.known.step()
+    assert refreshed(server) == ["web"]
+    refresher.unknown.step()
+    assert refreshed(server)[1:] == [f"invented-{number}" for number in range(10)]
 
 
 @pytest.mark.parametrize(("status", "asked"), [(503, "abca"), (422, "abc")])
-def test_a_failed_refresh_loses_no_other_knock(folders, server, options, status, asked):
-    engine = Engine(folders.opts, options)
+def test_a_failed_refresh_request_loses_no_other(server, options, status, asked):
+    refresher = Refresher(Broker(options))
     for minion_id in "abc":
-        engine.awaited[minion_id] = 0
-        engine.hear("salt/auth", {"id": minion_id, "act": "pend"})
+        refresher.expect(minion_id)
+        refresher.add(minion_id)
     server.answer = (status, "{}")
     with pytest.raises(Problem):
-        engine.arrivals.step()
+        refresher.known.step()
     server.answer = (202, "{}")
-    engine.arrivals.step()
-    assert [json.loads(body)["minion_id"] for _, _, body in server.requests] == list(asked)
+    refresher.known.step()
+    assert refreshed(server) == list(asked)
 
 
 def test_a_repair_that_fails_is_tried_again(folders, options):
-    engine = Engine(folders.opts, options)
+    engine = Engine(folders, options)
     engine.take([record("approved", "A", 1)], revision=1)
     (folders.pki / "minions/web").unlink()
     engine.hear("salt/key", {"id": "web", "act": "delete"})
@@ -187,13 +193,12 @@ def test_a_repair_that_fails_is_tried_again(folders, options):
     with pytest.raises(FileNotFoundError):
         engine.repairs.step()
     away.rename(folders.pki)
-    assert not engine.repairs.waiting.empty()
     engine.repairs.step()
     assert list(folders.files()) == ["minions/web"]
 
 
 @pytest.mark.parametrize(
-    ("tag", "data", "prompts", "repairs"),
+    ("tag", "data", "refreshes", "repairs"),
     [
         ("salt/auth", {"id": "web", "act": "pend"}, 1, 1),
         ("salt/auth", {"id": "web", "result": False}, 1, 1),  # rejected, on 3006
@@ -204,7 +209,15 @@ def test_a_repair_that_fails_is_tried_again(folders, options):
         ("salt/auth", {"id": ["web"], "act": "pend"}, 0, 0),
     ],
 )
-def test_which_events_cause_work(folders, options, tag, data, prompts, repairs):
-    engine = Engine(folders.opts, options)
+def test_which_events_cause_work(folders, server, options, tag, data, refreshes, repairs):
+    engine = Engine(folders, options)
+    engine.take([record("approved", "A", 1)], revision=1)
+    (folders.pki / "minions/web").unlink()
+    for minion_id in ("web", "web*", "other"):
+        engine.refresher.expect(minion_id)
     engine.hear(tag, data)
-    assert (engine.strangers.waiting.qsize(), engine.repairs.waiting.qsize()) == (prompts, repairs)
+    engine.hear("salt/auth", {"id": "other", "act": "pend"})  # so that no queue is empty
+    engine.refresher.known.step()
+    engine.repairs.step()
+    assert refreshed(server) == ["web"] * refreshes + ["other"]
+    assert list(folders.files()) == ["minions/web"] * repairs

@@ -5,12 +5,14 @@ Salt's own calls are recorded here, not made; the tests with real masters make t
 
 import itertools
 import shutil
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from broker.salt.bootstrap_broker import Problem, Salt, apply
+from broker.salt.engine.common import Problem
 from tests.salt.records import pem
 from tests.salt.records import record as r
 
@@ -20,7 +22,7 @@ LEFTOVERS = ("minions_pre", "minions_denied", "minions_rejected")
 
 def test_an_approved_key_is_installed_once_and_announced(folders):
     for _ in range(2):
-        assert apply(folders.opts, [A]) == {"web": (True, None)}
+        assert folders.apply([A]) == {"web": (True, None)}
     assert folders.files() == {"minions/web": pem("A")}
     assert folders.announced == [{"act": "accept", "id": "web", "pub": pem("A")}]
     assert folders.rotations == []
@@ -30,40 +32,40 @@ def test_squatters_are_cleared_and_the_target_cache_is_dropped(folders):
     for folder in LEFTOVERS:
         folders.put(f"{folder}/web", pem("S"))
     folders.put("minions/.key_cache", "stale")
-    apply(folders.opts, [A])
+    folders.apply([A])
     assert folders.files() == {"minions/web": pem("A")}
 
 
 def test_a_key_accepted_by_hand_is_a_conflict_and_survives_a_revocation(folders):
     folders.put("minions/web", pem("H"))
-    owned, conflict = apply(folders.opts, [A])["web"]
+    owned, conflict = folders.apply([A])["web"]
     assert not owned
     assert "salt-key -d web" in conflict
     after = [r("gone", "A", 2), r("turned down", "H", 3), r("banned while held", "H", 4)]
-    assert apply(folders.opts, after) == {"web": (False, None)}
+    assert folders.apply(after) == {"web": (False, None)}
     assert folders.files() == {"minions/web": pem("H")}
 
 
 @pytest.mark.parametrize("text", [pem("A"), "\ufeff" + pem("A").replace("\n", " \r\n")])
 def test_a_rejection_of_the_approved_key_on_the_master_stands(folders, text):
     folders.put("minions_rejected/web", text)
-    assert "rejected on the master" in apply(folders.opts, [A])["web"].conflict
+    assert "rejected on the master" in folders.apply([A])["web"].conflict
     assert list(folders.files()) == ["minions_rejected/web"]
 
 
 @pytest.mark.parametrize("text", [pem("A").replace("\n", "\r\n"), f"\n {pem('A').strip()}"])
 def test_an_identical_key_is_owned_without_a_rewrite(folders, text):
     folders.put("minions/web", text)
-    assert apply(folders.opts, [A]) == {"web": (True, None)}
+    assert folders.apply([A]) == {"web": (True, None)}
     assert folders.announced == []
-    apply(folders.opts, [r("gone", "A", 2)])
+    folders.apply([r("gone", "A", 2)])
     assert folders.files() == {}
 
 
 @pytest.mark.parametrize("text", ["\ufeff" + pem("A"), pem("A").replace("\n", " \n"), ""])
 def test_a_file_that_salt_would_misread_is_written_afresh(folders, text):
     folders.put("minions/web", text)
-    assert apply(folders.opts, [A]) == {"web": (True, None)}
+    assert folders.apply([A]) == {"web": (True, None)}
     assert folders.files() == {"minions/web": pem("A")}
     assert folders.rotations == []
 
@@ -74,54 +76,54 @@ def test_a_file_that_salt_would_misread_is_written_afresh(folders, text):
 )
 def test_an_odd_id_is_reported_and_holds_up_nothing(folders, odd):
     folders.put("master.pem", "secret")
-    found = apply(folders.opts, [r("approved", "B", 1, vm="2", minion_id=odd), A], [odd])
+    found = folders.apply([r("approved", "B", 1, vm="2", minion_id=odd), A], [odd])
     assert "not safe" in found[odd].conflict
-    apply(folders.opts, [r("banned", "B", 2, vm="2", minion_id=odd)], [odd])
+    folders.apply([r("banned", "B", 2, vm="2", minion_id=odd)], [odd])
     assert folders.files() == {"minions/web": pem("A"), "master.pem": "secret"}
 
 
 def test_the_longest_id_fits_and_a_longer_one_is_refused(folders):
     longest, too_long = "a" * 253, "a" * 254
     records = [r("approved", "A", 1, minion_id=name) for name in (longest, too_long)]
-    assert "not safe" in apply(folders.opts, records)[too_long].conflict
+    assert "not safe" in folders.apply(records)[too_long].conflict
     assert list(folders.files()) == [f"minions/{longest}"]
 
 
 def test_one_unusable_file_holds_up_no_other_key(folders):
     (folders.pki / "minions/web").mkdir()
-    found = apply(folders.opts, [A, r("approved", "B", 1, vm="2", minion_id="db")])
+    found = folders.apply([A, r("approved", "B", 1, vm="2", minion_id="db")])
     assert "minions/web" in found["web"].conflict
     assert folders.files() == {"minions/db": pem("B")}
 
 
 def test_a_sign_in_that_undid_an_accept_is_repaired_from_the_ledger(folders):
-    apply(folders.opts, [A])
+    folders.apply([A])
     (folders.pki / "minions/web").rename(folders.pki / "minions_pre/web")
     folders.put("minions_pre/stranger", pem("S"))
-    apply(folders.opts, [], ["web", "stranger"])
+    folders.apply([], ["web", "stranger"])
     assert folders.files() == {"minions/web": pem("A"), "minions_pre/stranger": pem("S")}
 
 
 def test_a_key_that_the_broker_forgot_stays_until_it_is_deleted_and_then_stays_out(folders):
-    apply(folders.opts, [A])
-    assert apply(folders.opts, [], ["web"], approved=[])["web"].owned
+    folders.apply([A])
+    assert folders.apply([], ["web"], approved=[])["web"].owned
     (folders.pki / "minions/web").unlink()
     for approved in ([], None):
-        assert not apply(folders.opts, [], ["web"], approved=approved)["web"].owned
+        assert not folders.apply([], ["web"], approved=approved)["web"].owned
         assert folders.files() == {}
 
 
 def test_a_revoked_key_that_was_accepted_again_is_removed_again(folders):
-    apply(folders.opts, [A, r("rejected", "A", 2)])
+    folders.apply([A, r("rejected", "A", 2)])
     folders.put("minions/web", pem("A"))
-    apply(folders.opts, [], ["web"], rotate_seconds=3600)
+    folders.apply([], ["web"], rotate_seconds=3600)
     assert folders.files() == {}
     assert folders.rotations[-1] == {}
 
 
 def test_deleted_vms_share_a_rotation_but_a_rejection_rotates_at_once(folders):
     def decide(what, name, at):
-        apply(folders.opts, [r(what, name, at, vm=name, minion_id=name)], rotate_seconds=3600)
+        folders.apply([r(what, name, at, vm=name, minion_id=name)], rotate_seconds=3600)
         return len(folders.rotations)
 
     assert [decide("approved", name, 1) for name in "abcde"] == [0] * 5
@@ -129,14 +131,14 @@ def test_deleted_vms_share_a_rotation_but_a_rejection_rotates_at_once(folders):
     assert decide("rejected", "d", 3) == 2
     assert decide("gone", "e", 4) == 2
     for _ in range(2):
-        apply(folders.opts, [], rotate_seconds=0)
+        folders.apply([], rotate_seconds=0)
         assert len(folders.rotations) == 3
 
 
 def test_a_revocation_rotates_even_if_the_file_was_already_deleted(folders):
-    apply(folders.opts, [A])
+    folders.apply([A])
     (folders.pki / "minions/web").unlink()
-    apply(folders.opts, [r("banned", "A", 2)], rotate_seconds=3600)
+    folders.apply([r("banned", "A", 2)], rotate_seconds=3600)
     assert folders.rotations == [{}]
 
 
@@ -144,10 +146,10 @@ class Crash(BaseException):
     pass
 
 
-def test_a_crash_at_any_step_of_a_replacement_is_mended_without_the_broker(folders, monkeypatch):
+def test_a_crash_at_any_step_of_a_replacement_is_repaired_without_the_broker(folders, monkeypatch):
     replacement = [r("replaced", "A", 2), r("approved", "B", 2, by="ops")]
     steps = [(Path, "unlink"), (Path, "write_text"), (Path, "replace")]
-    steps += [(Salt, "forget"), (Salt, "rotate"), (Salt, "announce")]
+    steps += [(folders, "forget"), (folders, "rotate"), (folders, "announce")]
 
     def crashing(function, calls, last):
         def step(*arguments, **options):
@@ -160,17 +162,17 @@ def test_a_crash_at_any_step_of_a_replacement_is_mended_without_the_broker(folde
     for last in itertools.count():
         shutil.rmtree(folders.pki)
         folders.make()
-        apply(folders.opts, [A])
+        folders.apply([A])
         calls = itertools.count()
         with monkeypatch.context() as patch:
             for owner, name in steps:
                 patch.setattr(owner, name, crashing(getattr(owner, name), calls, last))
             try:
-                apply(folders.opts, replacement, rotate_seconds=3600)
+                folders.apply(replacement, rotate_seconds=3600)
                 break
             except Crash:
                 pass
-        apply(folders.opts, [], ["web"], rotate_seconds=3600)
+        folders.apply([], ["web"], rotate_seconds=3600)
         assert folders.files() == {"minions/web": pem("B")}
         assert folders.rotations
         assert pem("A") not in folders.rotations[-1].values()
@@ -180,13 +182,22 @@ def test_a_crash_at_any_step_of_a_replacement_is_mended_without_the_broker(folde
 def test_callers_that_race_end_with_the_newest_decision(folders):
     records = [r("approved", f"K{at}", at, by="ops") for at in range(20)]
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda record: apply(folders.opts, [record]), records[::2] + records[1::2]))
+        list(pool.map(lambda record: folders.apply([record]), records[::2] + records[1::2]))
     assert folders.files() == {"minions/web": pem("K19")}
 
 
 def test_a_damaged_ledger_is_named_and_nothing_is_touched(folders):
-    apply(folders.opts, [A])
+    folders.apply([A])
     (folders.pki / "bootstrap_broker.db").write_text("not a database, " * 20)
     with pytest.raises(Problem, match=r"bootstrap_broker\.db.*restore"):
-        apply(folders.opts, [r("gone", "A", 2)])
+        folders.apply([r("gone", "A", 2)])
     assert folders.files() == {"minions/web": pem("A")}
+
+
+def test_a_ledger_of_the_released_engine_still_counts(folders):
+    with closing(sqlite3.connect(folders.pki / "bootstrap_broker.db")) as db:
+        db.executescript(Path(__file__).with_name("released_ledger.sql").read_text())
+    found = folders.apply([r("approved", "B", 5, vm="2", minion_id="db")], ["web"])
+    assert "an operator has revoked or banned this key" in found["db"].conflict
+    assert folders.files() == {"minions/web": pem("A")}
+    assert len(folders.rotations) == 1  # the released engine crashed before it asked for that

@@ -68,8 +68,8 @@ def test_a_key_banned_since_the_backup_stays_out(site, master):
     eventually(lambda: site.report(master)["unknown"] == [])
     assert master.key(id_of(newer)) is None
 
-    cure = re.search("`broker (.*)`", site.conflict(master, minion.id))[1]
-    site.command(*cure.split(), "--yes")
+    fix = re.search("`broker (.*)`", site.conflict(master, minion.id))[1]
+    site.command(*fix.split(), "--yes")
     site.command("keys", "approve", banned.name, "--fingerprint", fingerprint(minion.public_key))
     eventually(lambda: master.key(minion.id) and not site.conflict(master, minion.id))
     assert minion.signs_in()

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from broker.salt.bootstrap_broker import Decision, decisions_in, in_force, objection
+from broker.salt.engine.rules import Decision, decisions_in, in_force, objection
 from tests.salt.records import pem
 from tests.salt.records import record as r
 
@@ -12,7 +12,7 @@ from tests.salt.records import record as r
 def replay(records, past=()):
     past = list(past)
     for new in (decision for record in records for decision in decisions_in(record)):
-        if new.verdict != "approved" or not objection(new, past):
+        if new.outcome != "approved" or not objection(new, past):
             past.append(new)
     return past
 

@@ -97,7 +97,7 @@ def test_a_google_id_token_takes_the_place_of_a_stored_one(site):
     assert site.report(master)["alive"]
 
 
-def test_what_changed_behind_the_masters_back_is_mended_at_the_next_listing(site):
+def test_what_changed_behind_the_masters_back_is_repaired_at_the_next_listing(site):
     vm, key = site.vm_with_key()
     master = site.master("3006", {"reconcile_seconds": 1}).start()
     for _ in range(2):
@@ -127,7 +127,7 @@ def test_the_broker_shows_the_fingerprint_that_salt_key_prints(site):
     assert key["fingerprint"] in master.command("salt-key", "-f", id_of(vm)).stdout
 
 
-def test_a_wrong_token_is_mended_without_a_restart(site):
+def test_a_wrong_token_is_fixed_without_a_restart(site):
     vm, key = site.vm_with_key()
     master = site.master("3006", {"token": "wrong"}).start()
     eventually(lambda: "answered 401" in master.log())
@@ -162,8 +162,8 @@ def test_a_wrong_option_is_logged_without_a_traceback(site):
 
 
 @on_both_versions
-def test_a_knock_has_its_vm_read_in_a_flood_that_costs_no_calls(site, version):
-    # A settled VM that is not due for an hour: only a prompt can have it read.
+def test_a_sign_in_attempt_has_its_vm_read_in_a_flood_that_costs_no_calls(site, version):
+    # A settled VM that is not due for an hour: only a refresh request can have it read.
     site.broker.restart(compute={**site.broker.settings["compute"], "settled_seconds": 3600})
     master = site.master(version).start()
     vm = site.vm(age_seconds=86_400)
@@ -176,9 +176,9 @@ def test_a_knock_has_its_vm_read_in_a_flood_that_costs_no_calls(site, version):
 
     before = reads()
     flood = [f"invented-{number}.{vm.zone}.c.{vm.project}.internal" for number in range(150)]
-    minion.knock_as(*flood[:100], "*", "web-*")
+    minion.sign_in_as(*flood[:100], "*", "web-*")
     assert (reads(), site.broker.keys(vm)) == (before, [])
-    minion.knock_as(*flood[100:140], minion.id, *flood[140:])
+    minion.sign_in_as(*flood[100:140], minion.id, *flood[140:])
     assert site.broker.await_key(vm, "held")["public_key"].strip() == minion.public_key
     assert set(reads()) == {vm.name}
 

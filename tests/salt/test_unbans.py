@@ -6,7 +6,8 @@ from broker.auth import tokens
 from broker.instances import listing
 from broker.keys import actions
 from broker.model import Action
-from broker.salt.bootstrap_broker import KEY_EVENTS, Decision, apply, decisions_in
+from broker.salt.engine.main import KEY_EVENTS
+from broker.salt.engine.rules import Decision, decisions_in
 from tests.support.broker import KEY, SOURCE, new_key, on_both_databases
 
 pytestmark = on_both_databases
@@ -17,11 +18,11 @@ def test_a_master_that_missed_the_unban_takes_the_key(start_broker, boot, folder
     vm = boot(attributes={KEY: new_key()})
     fingerprint = broker.await_key(vm, "held")["fingerprint"]
     broker.act(vm, "ban", fingerprint)
-    apply(folders.opts, broker.keys())
+    folders.apply(broker.keys())
     broker.act(vm, "unban", fingerprint)
     broker.restart(sources=[SOURCE])
     key = broker.await_key(vm, "approved")
-    assert apply(folders.opts, broker.keys())[key["minion_id"]] == (True, None)
+    assert folders.apply(broker.keys())[key["minion_id"]] == (True, None)
 
 
 def test_an_unban_through_a_rejected_copy_lets_a_later_vm_in(broker, boot, folders):
@@ -32,8 +33,8 @@ def test_an_unban_through_a_rejected_copy_lets_a_later_vm_in(broker, boot, folde
     key = broker.await_key(boot("new", attributes={KEY: text}), "approved")
     assert key["unbanned_at"] == broker.keys(old)[0]["unbanned_at"] is not None
     for event in broker.events(types=list(KEY_EVENTS)):
-        standings = apply(folders.opts, [event["data"]])
-    assert standings[key["minion_id"]] == (True, None)
+        statuses = folders.apply([event["data"]])
+    assert statuses[key["minion_id"]] == (True, None)
 
 
 def test_bans_and_unbans_keep_their_order_when_the_clock_steps_back(broker, boot):

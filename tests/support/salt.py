@@ -14,11 +14,9 @@ from pathlib import Path
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from broker.salt import bootstrap_broker
+from broker.salt import bundle
 from tests.support import broker
 from tests.support.tools import salt_bin
-
-ENGINE = Path(bootstrap_broker.__file__)
 
 # Without these, Salt asks DNS and the cloud's metadata server about the host.
 QUIET = {"enable_fqdns_grains": False, "metadata_server_grains": False, "enable_gpu_grains": False}
@@ -50,7 +48,7 @@ for line in sys.stdin:
 """
 
 # Real sign-ins, without the cost of starting a minion for each.
-KNOCKER = """
+SIGN_IN = """
 import json, sys, salt.config, salt.crypt
 
 opts = salt.config.minion_config(sys.argv[1])
@@ -181,7 +179,7 @@ class Master(Daemons):
             **QUIET,
         }
         (self.config / "engines").mkdir(parents=True)
-        shutil.copy(ENGINE, self.config / "engines")
+        (self.config / "engines/bootstrap_broker.py").write_text(bundle.engine())
         (self.config / "engines/recorder.py").write_text(RECORDER)
         self.configure(engine, **settings)
 
@@ -274,5 +272,5 @@ class Minion(Daemons):
         """One attempt, which leaves the key on the master as any minion's would."""
         return self.command("salt-call", "test.ping").returncode == 0
 
-    def knock_as(self, *minion_ids):
-        self.ask(KNOCKER, "minion", minion_ids)
+    def sign_in_as(self, *minion_ids):
+        self.ask(SIGN_IN, "minion", minion_ids)

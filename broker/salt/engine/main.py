@@ -1,0 +1,164 @@
+"""Follows the broker's event feed and Salt's event bus, and reports back to the broker."""
+
+import threading
+import time
+from collections.abc import Collection, Iterable
+from typing import Any, NoReturn
+
+from broker.salt.engine.client import HOLD_SECONDS, Broker
+from broker.salt.engine.common import SAFE_NAME, Json, Outage, Problem, log
+from broker.salt.engine.key_files import KeyStatus, Master, key_folder
+from broker.salt.engine.options import Options
+from broker.salt.engine.refresh import Refresher
+from broker.salt.engine.salt_calls import Salt
+from broker.salt.engine.threads import WorkQueue, background, forever
+
+__opts__: Json  # the master's configuration, supplied by Salt's loader
+
+KEY_EVENTS = ("key.approved", "key.revoked", "key.rejected", "key.held", "key.unbanned")
+FEED_EVENTS = (*KEY_EVENTS, "instance.discovered", "instance.updated")
+REPORT_LIMIT = 10_000
+
+
+class Engine:
+    def __init__(self, salt: Salt, options: Options) -> None:
+        self.salt, self.options, self.broker = salt, options, Broker(options)
+        self.master, self.refresher = Master(salt, options.rotate_seconds), Refresher(self.broker)
+        self.lock = threading.RLock()
+        self.approved: dict[str, Json] = {}  # the broker's view, by minion id
+        self.statuses: dict[str, KeyStatus] = {}  # the master's
+        self.revision: int | None = None
+        self.problem: str | None = None
+        self.report_due = threading.Event()
+        self.repairs = WorkQueue(lambda ids: self.take([], ids), pause=0.05, size=100_000)
+
+    def run(self) -> NoReturn:
+        for work in (self.refresher.known, self.refresher.unknown, self.repairs):
+            background(work.step)
+        background(self.listen)
+        background(self.report)
+        forever(self.follow, self.failed)
+
+    def follow(self) -> None:
+        """List every key, then follow the feed until it is time to list again."""
+        sources = self.options.sources
+        accepted = [path.name for path in (key_folder(self.salt.opts) / "minions").iterdir()]
+        # Finish what a crash cut short, and any rotation that is due, even with the broker down.
+        self.take([], () if self.statuses else accepted)
+        listing = self.broker.call("GET", "keys", state="all", source=sources)
+        with self.lock:
+            known, self.approved = self.approved, {}
+            self.take(listing["keys"], [*accepted, *known], listing["revision"])
+        keyless = self.broker.call("GET", "instances", stage="no_key", source=sources)
+        self.refresher.expected = {vm["minion_id"]: 0 for vm in keyless["instances"]}
+
+        until = time.monotonic() + self.options.reconcile_seconds
+        while (left := until - time.monotonic()) > 0:
+            wait = min(HOLD_SECONDS, int(left) + 1)
+            feed = self.broker.call(
+                "GET", "events", after=self.revision, wait=wait, types=FEED_EVENTS, source=sources
+            )
+            records = []
+            for event in feed["events"]:
+                if event["type"] in KEY_EVENTS:
+                    records.append(event["data"])
+                else:
+                    self.refresher.expect(event["data"]["minion_id"])
+            self.take(records, revision=feed["revision"])
+
+    def take(
+        self, records: list[Json], minion_ids: Collection[str] = (), revision: int | None = None
+    ) -> None:
+        """Apply records, up to `revision` of the feed, and check `minion_ids`."""
+        with self.lock:
+            for record in records:
+                minion_id, held = record["minion_id"], self.approved.get(record["minion_id"])
+                if record["state"] == "approved":
+                    self.approved[minion_id] = record
+                elif held and all(held[f] == record[f] for f in ("instance_id", "fingerprint")):
+                    del self.approved[minion_id]
+            ids = {*minion_ids, *(record["minion_id"] for record in records)}
+            # Applying the current approvals again keeps their conflicts up to date.
+            due = [record for record in records if record["state"] != "approved"]
+            due += [self.approved[minion_id] for minion_id in ids & self.approved.keys()]
+            has_listed = revision is not None or self.revision is not None
+            approved = self.approved if has_listed else None
+            found = self.master.apply(due, ids, approved)
+
+            for minion_id in ids | found.keys():
+                before, now = self.statuses.pop(minion_id, None), found.get(minion_id)
+                if now and (now.owned or now.conflict):
+                    self.statuses[minion_id] = now
+                if now and now.conflict and now != before:
+                    log.warning("bootstrap_broker: %r: %s", minion_id, now.conflict)
+                if before != self.statuses.get(minion_id):
+                    self.report_due.set()
+            if revision is not None:
+                if (revision, None) != (self.revision, self.problem):
+                    self.report_due.set()
+                self.revision, self.problem = revision, None
+
+    def failed(self, message: str) -> None:
+        if message != self.problem:
+            self.problem = message
+            self.report_due.set()
+
+    def listen(self) -> None:
+        with self.salt.bus(listen=True) as bus:
+            while True:
+                if event := bus.get_event(wait=HOLD_SECONDS, tag="salt/", full=True):
+                    self.hear(event["tag"], event["data"])
+
+    def hear(self, tag: str, data: Json) -> None:
+        refused = tag == "salt/auth" and data.get("act") != "accept"
+        minion_id = data.get("id") if refused or tag == "salt/key" else None
+        if not isinstance(minion_id, str) or not SAFE_NAME.fullmatch(minion_id):
+            return
+        # Somebody ran salt-key, or a sign-in raced with an accept and undid it.
+        self.repairs.add(minion_id)
+        if refused:
+            self.refresher.add(minion_id)
+
+    def report(self) -> None:
+        self.report_due.wait(HOLD_SECONDS)
+        self.report_due.clear()
+        if self.revision is None and not self.problem:
+            return  # "revision 0" would tell the broker that nothing is installed
+        with self.lock:
+            known = sorted(i for i in self.statuses.items() if SAFE_NAME.fullmatch(i[0]))
+            conflicts = [
+                {"minion_id": minion_id, "detail": status.conflict[:1000]}
+                for minion_id, status in known
+                if status.conflict
+            ]
+            unknown = [i for i, status in known if status.owned and i not in self.approved]
+            report = {
+                "revision": self.revision or 0,
+                "salt_version": self.salt.version(),
+                "problem": self.problem and self.problem[:2000],
+                "conflicts": conflicts[:REPORT_LIMIT],
+                "unknown": [] if self.revision is None else unknown[:REPORT_LIMIT],
+            }
+        path = f"masters/{self.options.name}"
+        try:
+            self.broker.call("PUT", path, {**report, "sources": self.options.sources})
+        except Outage:
+            self.report_due.set()
+            raise
+        except Problem:
+            if not report["problem"]:
+                raise
+            self.broker.call("PUT", path, report)  # the problem may be an unknown source
+        time.sleep(0.1)  # a burst of changes makes one report
+
+
+def apply(opts: Json, records: list[Json], minion_ids: Iterable[str] = ()) -> dict[str, KeyStatus]:
+    """For a reactor that gets key records by webhook, on a master that runs no engine."""
+    return Master(Salt(opts)).apply(records, minion_ids)
+
+
+def start(**config: Any) -> NoReturn:
+    """Salt's entry point. It never returns, since Salt would only start it again."""
+    opts = dict(__opts__)  # noqa: F821
+    config = {"name": opts["id"].removesuffix("_master"), **config}
+    forever(lambda: Engine(Salt(opts), Options.of(config)).run())
