@@ -1,4 +1,4 @@
-"""Generated histories of a small fleet, played through the real write path against the model."""
+"""Plays random histories of a small fleet through the broker's writes, checked by a model."""
 
 import random
 import tempfile
@@ -23,7 +23,7 @@ from broker.instances.facts import Facts
 from broker.instances.listing import Address
 from broker.instances.observations import Observation
 from broker.keys import actions, trust
-from broker.keys.reasons import Reason
+from broker.keys.reasons import Reason, Refusal
 from broker.model import Action, KeyState, instance_ref
 from broker.pollers import readings
 from broker.store import tables
@@ -136,14 +136,14 @@ class History:
     def operate(self) -> None:
         vm = self.random.choice(self.model.vms)
         key = self.random.choice([vm.published, vm.pinned, vm.approved]) or _keys()[0]
-        act = self.random.choice([Action.APPROVE, *Action])
-        with suppress(Problem):
+        action = self.random.choice([Action.APPROVE, *Action])
+        with suppress(Problem, Refusal):
             actions.carry_out(
-                self.tx, OWNER, Address(vm.project, ZONE, vm.instance_id), act, key.fingerprint
+                self.tx, OWNER, Address(vm.project, ZONE, vm.instance_id), action, key.fingerprint
             )
-            if act is Action.BAN:
+            if action is Action.BAN:
                 self.model.banned.add(key.identity)
-            elif act is Action.UNBAN:
+            elif action is Action.UNBAN:
                 self.model.banned.discard(key.identity)
 
     def some_vm(self) -> Iterable[Vm]:

@@ -1,4 +1,4 @@
-"""A small model of the trust rules, written apart from them, that checks each event in turn."""
+"""A second, independent statement of the trust rules, which checks each event of a history."""
 
 from dataclasses import dataclass, field
 

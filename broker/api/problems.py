@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from typing_extensions import TypedDict
 
 from broker.errors import Problem
+from broker.keys.reasons import Refusal
 
 MEDIA_TYPE = "application/problem+json"
 
@@ -48,6 +49,11 @@ def install(app: FastAPI) -> None:
     @app.exception_handler(Problem)
     async def refused(_: Request, problem: Problem) -> Response:
         return respond(problem)
+
+    @app.exception_handler(Refusal)
+    async def against_the_rules(_: Request, refusal: Refusal) -> Response:
+        status = 403 if refusal.code == "forbidden" else 409
+        return respond(Problem(status, refusal.code, refusal.detail))
 
     @app.exception_handler(RequestValidationError)
     async def malformed(_: Request, error: RequestValidationError) -> Response:

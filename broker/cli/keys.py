@@ -1,4 +1,4 @@
-"""Lists keys, and acts on one or many. Every act names the fingerprints that the operator saw."""
+"""Lists keys, and acts on one or many, always by the fingerprints that the operator saw."""
 
 from collections.abc import Sequence
 
@@ -74,21 +74,21 @@ def list_keys(
         _show(found)
 
 
-def _add_command(act: Action) -> None:
-    taken = "banned" if act is Action.UNBAN else "held"
-    waiving = " --waive too_late" if act is Action.APPROVE else ""
+def _add_command(action: Action) -> None:
+    taken = "banned" if action is Action.UNBAN else "held"
+    waiving = " --waive too_late" if action is Action.APPROVE else ""
 
     @keys.command(
-        act.value,
-        help=f"""{_PURPOSES[act]}
+        action.value,
+        help=f"""{_PURPOSES[action]}
 
         With VM and --fingerprint it acts at once. Otherwise it shows the keys and asks first.
         With no VM, minion id or fingerprint, it takes all {taken} keys that match.
 
         \b
         Examples:
-          broker keys {act} web-1 --fingerprint 45:de:...
-          broker keys {act} --project acme-prod{waiving}
+          broker keys {action} web-1 --fingerprint 45:de:...
+          broker keys {action} --project acme-prod{waiving}
         """,
     )
     @naming.optional_vm
@@ -120,22 +120,24 @@ def _add_command(act: Action) -> None:
         if whose:
             naming.require_one(whose, _current(found))
         if waive or not (subject := whose or fingerprint):
-            _act_on_many(client, act, found, waive, yes=yes, as_json=as_json)
+            _act_on_many(client, action, found, waive, yes=yes, as_json=as_json)
             return
         named = whose and fingerprint
-        key = _the_key(subject, act, found if named else [k for k in found if _is_open_to(act, k)])
+        key = _the_key(
+            subject, action, found if named else [k for k in found if _is_open_to(action, k)]
+        )
         if not named:
             if not as_json:
                 _show([key])
-            terminal.confirm(f"{act.capitalize()} this key?", yes=yes)
-        key = client.post(f"{naming.path(key)}/key/{act}", fingerprint=key["fingerprint"])
+            terminal.confirm(f"{action.capitalize()} this key?", yes=yes)
+        key = client.post(f"{naming.path(key)}/key/{action}", fingerprint=key["fingerprint"])
         if as_json:
             terminal.show_json(key)
         else:
-            now = "" if key["state"] == act.done.lower() else f" It is {key['state']}."
-            terminal.say(f"{act.done} the key of {naming.address(key)}.{now}")
+            now = "" if key["state"] == action.done.lower() else f" It is {key['state']}."
+            terminal.say(f"{action.done} the key of {naming.address(key)}.{now}")
 
-    if act is Action.APPROVE:
+    if action is Action.APPROVE:
         click.option(
             "--waive",
             type=options.one_of(Reason),
@@ -145,8 +147,8 @@ def _add_command(act: Action) -> None:
         )(command)
 
 
-for _act in Action:
-    _add_command(_act)
+for _action in Action:
+    _add_command(_action)
 
 
 def _find(client: Client, vm: str | None, reason: str | None, **filters: object) -> list[Record]:
@@ -164,8 +166,8 @@ def _find(client: Client, vm: str | None, reason: str | None, **filters: object)
     return [key for key in found if reason is None or reason in key["reasons"]]
 
 
-def _is_open_to(act: Action, key: Record) -> bool:
-    match act:
+def _is_open_to(action: Action, key: Record) -> bool:
+    match action:
         case Action.APPROVE:
             return bool(
                 key["state"] != KeyState.APPROVED and key["revoked_because"] != Revocation.GONE
@@ -183,11 +185,11 @@ def _current(found: list[Record]) -> list[Record]:
     return [key for key in found if key["revoked_because"] != Revocation.GONE] or found
 
 
-def _the_key(vm: str, act: Action, found: list[Record]) -> Record:
+def _the_key(vm: str, action: Action, found: list[Record]) -> Record:
     found = _current(found)
     naming.require_one(vm, found)
     if not found:
-        message = f"There is no such key to {act} for {vm}. `broker keys` lists them all."
+        message = f"There is no such key to {action} for {vm}. `broker keys` lists them all."
         raise Failure(Exit.NOT_FOUND, message)
     if len({key["fingerprint"] for key in found}) > 1:
         choices = "; ".join(f"{key['fingerprint']} ({key['state']})" for key in found)
@@ -197,30 +199,30 @@ def _the_key(vm: str, act: Action, found: list[Record]) -> Record:
 
 def _act_on_many(
     client: Client,
-    act: Action,
+    action: Action,
     found: list[Record],
     waive: Sequence[str],
     *,
     yes: bool,
     as_json: bool,
 ) -> None:
-    if act is Action.UNBAN:  # a ban is on the key, whichever VMs publish it
-        banned = (key for key in found if _is_open_to(act, key))
+    if action is Action.UNBAN:  # a ban is on the key, whichever VMs publish it
+        banned = (key for key in found if _is_open_to(action, key))
         chosen = list({key["fingerprint"]: key for key in banned}.values())
     else:
         chosen = [key for key in found if key["state"] == KeyState.HELD]
-    if act is Action.APPROVE:
+    if action is Action.APPROVE:
         chosen = _waived(chosen, waive)
     if not as_json:
         _show(chosen)
     if chosen:
-        terminal.confirm(f"{act.capitalize()} {terminal.count(len(chosen), 'key')}?", yes=yes)
+        terminal.confirm(f"{action.capitalize()} {terminal.count(len(chosen), 'key')}?", yes=yes)
 
     fields = ("project", "zone", "instance_id", "fingerprint")
     named = [{field: key[field] for field in fields} for key in chosen]
     outcomes: list[Record] = []
     for start in range(0, len(named), AT_ONCE):
-        answer = client.post(f"/keys/{act}", keys=named[start : start + AT_ONCE], waive=waive)
+        answer = client.post(f"/keys/{action}", keys=named[start : start + AT_ONCE], waive=waive)
         outcomes += answer["keys"]
     skipped = [(key, o) for key, o in zip(chosen, outcomes, strict=True) if not o["done"]]
     if as_json:
@@ -228,7 +230,7 @@ def _act_on_many(
     elif chosen:
         for key, outcome in skipped:
             terminal.say(f"Skipped {naming.address(key)}: {outcome['detail']}")
-        terminal.say(f"{act.done} {terminal.count(len(chosen) - len(skipped), 'key')}.")
+        terminal.say(f"{action.done} {terminal.count(len(chosen) - len(skipped), 'key')}.")
     if skipped:
         raise Failure(Exit.REFUSED, f"The rules refused {terminal.count(len(skipped), 'key')}.")
 

@@ -25,11 +25,11 @@ MAX_GUEST_STATUS = 1000
 
 @dataclass(frozen=True, slots=True)
 class Observation:
-    """With only a `ref`, it has the VM placed and judged again under the present settings."""
+    """What was seen of one VM. One with only a `ref` applies the present settings to the VM."""
 
     ref: str
     facts: Facts | None = None
-    # From a `get`. A listing can lag, so only this brings back a VM that was taken for gone.
+    # Fetched by `instances.get`. A listing can lag, so only this revives a VM marked as gone.
     direct: bool = False
     gone: bool = False
     # When a good read began. `reading` is set if it found a change, confirmed as this VM's.
@@ -39,7 +39,7 @@ class Observation:
 
 
 def record(tx: Transaction, observations: Sequence[Observation]) -> list[Tracked | None]:
-    """Returns how each VM now stands, or None for one that is gone or was never selected."""
+    """Returns each VM's new state, or None for one that is gone or was never selected."""
     query = select(Instance).where(Instance.ref.in_({seen.ref for seen in observations}))
     known = {vm.ref: vm for vm in tx.session.scalars(query.options(selectinload(Instance.keys)))}
     return [_record(tx, known, seen) for seen in observations]
@@ -65,7 +65,7 @@ def _record(tx: Transaction, known: dict[str, Instance], seen: Observation) -> T
     with tx.session.no_autoflush:
         if seen.facts:
             _apply_facts(tx, vm, seen.facts)
-        _place(tx, vm)
+        _assign_source(tx, vm)
         _note_read(tx, vm, seen)
         tx.session.add(vm)
 
@@ -77,7 +77,7 @@ def _record(tx: Transaction, known: dict[str, Instance], seen: Observation) -> T
         tx.emit(kind, views.description(vm), vm.ref)
     if seen.reading and vm.selected:
         _store_attributes(tx, vm, seen.reading)
-    _judge(tx, vm, seen.reading if vm.selected else None)
+    _judge_keys(tx, vm, seen.reading if vm.selected else None)
     return None if seen.gone else Tracked.of(vm, _has_pinned_key(vm))
 
 
@@ -94,7 +94,7 @@ def _apply_facts(tx: Transaction, vm: Instance, facts: Facts) -> None:
         setattr(vm, field.name, getattr(facts, field.name))
 
 
-def _place(tx: Transaction, vm: Instance) -> None:
+def _assign_source(tx: Transaction, vm: Instance) -> None:
     """A VM belongs to the first source that selects it, until an approval freezes that."""
     selecting = tx.settings.source_for(vm.project, vm.labels)
     own = tx.settings.source(vm.source)
@@ -155,7 +155,7 @@ def _summary(value: str) -> dict[str, object]:
     return {**summary, "value": value} if len(raw) <= MAX_VALUE_IN_EVENT else summary
 
 
-def _judge(tx: Transaction, vm: Instance, reading: Reading | None) -> None:
+def _judge_keys(tx: Transaction, vm: Instance, reading: Reading | None) -> None:
     source = tx.settings.source(vm.source)
     text = reading.values.get(source.key_attribute) if reading and source else None
     published = None if text is None else pem.parse(text)

@@ -1,4 +1,4 @@
-"""Carries out operators' acts on keys."""
+"""Carries out an operator's actions: approve, reject, ban and unban."""
 
 from collections.abc import Collection, Sequence
 from datetime import datetime
@@ -11,8 +11,8 @@ from typing_extensions import TypedDict
 from broker.errors import Problem
 from broker.events.types import EventType
 from broker.instances import listing
-from broker.keys import decisions, project_limits, trust, views
-from broker.keys.reasons import Reason
+from broker.keys import decisions, trust, views
+from broker.keys.reasons import Reason, Refusal
 from broker.model import Action, Principal
 from broker.runtime import queries
 from broker.runtime.runtime import Runtime
@@ -45,12 +45,10 @@ def carry_out(
     fingerprint: str,
     waive: Collection[Reason] = tuple(Reason),
 ) -> views.Key:
-    """Raises a 409, having changed nothing, if the rules refuse."""
+    """Raises a `Refusal`, having changed nothing, if the rules forbid it."""
     vm = listing.find(tx, who, address, or_gone=True)
-    key = vm.keys.get(fingerprint)
-    if key is None:
-        raise trust.no_such_key()
-    ban = tx.session.get(Ban, key.digest or "")
+    digest = trust.find(decisions.case(tx, vm), fingerprint).digest
+    key, ban = vm.keys[fingerprint], tx.session.get(Ban, digest or "")
     newly_banned = action is Action.BAN and (ban is None or ban.lifted_at is not None)
 
     def rule(case: trust.Case) -> tuple[trust.Key, ...]:
@@ -79,19 +77,18 @@ def outcome(
     fingerprint: str,
     waive: Collection[Reason] = tuple(Reason),
 ) -> tuple[trust.Key, ...]:
-    """The VM's keys as an act would leave them. It stores nothing, and raises any refusal."""
-    key = trust.find(case, fingerprint)
+    """The VM's keys as an action would leave them. It stores nothing."""
+    by = decisions.operator(db, who, case)
     match action:
         case Action.APPROVE:
-            keys = trust.approve(case, fingerprint, who.name, waive)
+            return trust.approve(case, fingerprint, by, waive)
         case Action.REJECT:
-            keys = trust.reject(case, fingerprint, who.name)
+            return trust.reject(case, fingerprint, by)
         case Action.BAN:
-            keys = trust.ban(case, fingerprint, who.name)
+            return trust.ban(case, fingerprint, by)
         case Action.UNBAN:
-            keys = trust.unban(case, fingerprint, _lifting_time(db, key.digest))
-    project_limits.require(db, who, action, case, key)
-    return keys
+            at = _lifting_time(db, trust.find(case, fingerprint).digest)
+            return trust.unban(case, fingerprint, by, at)
 
 
 def _lifting_time(db: Snapshot, digest: str | None) -> datetime:
@@ -123,11 +120,11 @@ def _carry_out_each(
     outcomes: list[Outcome] = []
     for key in keys:
         address = listing.Address(key.project, key.zone, key.instance_id)
-        refusal = None
+        refusal: Refusal | Problem | None = None
         try:
             carry_out(tx, who, address, action, key.fingerprint, waive)
-        except Problem as problem:
-            refusal = problem
+        except (Refusal, Problem) as error:
+            refusal = error
         outcomes.append(
             {
                 "project": key.project,

@@ -1,32 +1,24 @@
-"""Takes over a fleet that already works: approves the keys that a master has accepted already.
-
-It removes nothing, and overrules no operator.
-"""
+"""Takes over a fleet that already works, by approving the keys that its master has accepted."""
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field
 from sqlalchemy import select
 from typing_extensions import TypedDict
 
 from broker import pem
-from broker.errors import Problem
 from broker.events.types import EventType
 from broker.instances import views
 from broker.instances.listing import InstanceFilter
-from broker.keys import actions, decisions
-from broker.keys.reasons import Reason, explain_reasons
-from broker.model import Action, KeyState, Principal
+from broker.keys import actions, decisions, trust
+from broker.keys.reasons import Refusal
+from broker.model import Action, Principal
 from broker.runtime import queries
 from broker.runtime.runtime import Runtime
 from broker.store.tables import Instance, Key
 from broker.store.transaction import Snapshot, Transaction
-
-Finding = Literal[
-    "approved_already", "matches", "other_id", "differs", "no_vm", "refused", "adopted"
-]
 
 
 class AcceptedKey(queries.Request):
@@ -37,7 +29,7 @@ class AcceptedKey(queries.Request):
 class Comparison(TypedDict):
     minion_id: Annotated[str, Field(description="The master's.")]
     fingerprint: str
-    outcome: Finding
+    outcome: trust.Finding
     detail: str
     project: str | None
     zone: str | None
@@ -52,9 +44,8 @@ def compare(db: Snapshot, who: Principal, keys: Sequence[AcceptedKey]) -> list[C
 async def adopt(
     runtime: Runtime, who: Principal, keys: Sequence[AcceptedKey], keep_ids: bool
 ) -> list[Comparison]:
-    if keep_ids and who.projects is not None:
-        detail = "keep_ids can give a VM any minion id, so it needs a token for all projects."
-        raise Problem(403, "forbidden", detail)
+    if keep_ids:
+        trust.check_keeping_ids(who.projects)
     comparisons = []
     for some in queries.chunks(keys, decisions.AT_ONCE):
         comparisons += await runtime.write(_adopt_each, who, some, keep_ids)
@@ -75,7 +66,7 @@ def _adopt_each(
                 )
                 decisions.decide(tx, vm, rule)
                 found.update({"outcome": "adopted", "detail": "Approved."})
-            except Problem as refusal:
+            except Refusal as refusal:
                 vm.minion_id = before
                 found.update({"outcome": "refused", "detail": refusal.detail})
             if vm.minion_id != before:
@@ -95,7 +86,8 @@ def _compare(
 
     vm = next((vm for vm in named if key.fingerprint in vm.keys), None)
     vm = vm or next(iter(named or publishers), None)
-    outcome, detail = _finding(vm, accepted.minion_id, key, len(publishers))
+    case = decisions.case(db, vm) if vm else None
+    outcome, detail = trust.check_adoption(case, accepted.minion_id, key, len(publishers))
     comparison: Comparison = {
         "minion_id": accepted.minion_id,
         "fingerprint": key.fingerprint,
@@ -107,29 +99,3 @@ def _compare(
         "instance_id": vm.instance_id if vm else None,
     }
     return comparison, vm
-
-
-def _finding(
-    vm: Instance | None, minion_id: str, key: pem.PublishedKey, publishers: int
-) -> tuple[Finding, str]:
-    if key.digest is None:
-        return "refused", explain_reasons([Reason.INVALID_KEY])
-    if vm is None:
-        return "no_vm", "No watched VM has this id or publishes this key."
-    record = vm.keys.get(key.fingerprint)
-    if record is None:
-        return (
-            "differs",
-            "The VM publishes another key." if vm.keys else "The VM publishes no key yet.",
-        )
-    if record.state is KeyState.APPROVED and vm.minion_id == minion_id:
-        return "approved_already", "Nothing to do."
-    if record.state is not KeyState.HELD:
-        return "refused", f"The key is already {record.state}, as {record.minion_id}."
-    if any(other.state is KeyState.APPROVED for other in vm.keys.values()):
-        return "differs", "The VM has another key approved."
-    if vm.minion_id == minion_id:
-        return "matches", f"Id and key match. Held for: {', '.join(record.reasons)}."
-    if publishers > 1:
-        return "refused", "Several VMs publish this key, so it doesn't show whose id this is."
-    return "other_id", f"The key matches, but the broker calls this minion {vm.minion_id}."

@@ -1,4 +1,4 @@
-"""Puts a VM's case to the trust rules, and stores what they decide together with its events."""
+"""Loads what the trust rules need about a VM, and stores their decisions with an event each."""
 
 from collections.abc import Callable
 from dataclasses import fields
@@ -9,25 +9,26 @@ from broker.events.types import EventType
 from broker.instances import why
 from broker.keys import trust, views
 from broker.keys.reasons import Reason
-from broker.model import KeyState, Revocation
+from broker.model import KeyState, Principal, Revocation
+from broker.runtime import queries
 from broker.store.tables import Ban, Instance, Key
 from broker.store.transaction import Snapshot, Transaction
 
 Rule = Callable[[trust.Case], tuple[trust.Key, ...]]
 
-# Bulk acts decide this many keys in a transaction, so that no other writer waits long.
+# An action on many keys commits this many at a time, so that no other writer waits long.
 AT_ONCE = 50
 
 _FIELDS = [field.name for field in fields(trust.Key)]
 
 
 def decide(tx: Transaction, vm: Instance, rule: Rule, new_digest: str | None = None) -> None:
-    """Apply a rule to a VM, then look again at the holds on other VMs that its outcome bears on."""
+    """Apply a rule to a VM, then review the held keys that share its minion id or a key."""
     before = case(tx, vm, new_digest)
     changed = _store(tx, vm, before.keys, rule(before))
     why.restage(tx, vm)
-    if bearing := [key for key in changed if key.approved_at]:
-        minion_ids, digests = {key.minion_id for key in bearing}, {key.digest for key in bearing}
+    if relevant := [key for key in changed if key.approved_at]:
+        minion_ids, digests = {key.minion_id for key in relevant}, {key.digest for key in relevant}
         review_vms_with(
             tx,
             or_(Key.minion_id.in_(minion_ids), Key.digest.in_(digests)),
@@ -36,9 +37,9 @@ def decide(tx: Transaction, vm: Instance, rule: Rule, new_digest: str | None = N
         )
 
 
-def review_vms_with(tx: Transaction, *of_a_key: ColumnElement[bool]) -> None:
-    # Of several VMs that want one minion id, the first to ask has it.
-    vms = select(Instance).join(Instance.keys).where(*of_a_key).order_by(Key.first_seen_at)
+def review_vms_with(tx: Transaction, *key_conditions: ColumnElement[bool]) -> None:
+    # Of several VMs that want one minion id, the first to publish a key gets it.
+    vms = select(Instance).join(Instance.keys).where(*key_conditions).order_by(Key.first_seen_at)
     for vm in tx.session.scalars(vms).unique().all():
         decide(tx, vm, trust.review)
 
@@ -70,6 +71,17 @@ def case(db: Snapshot, vm: Instance, new_digest: str | None = None) -> trust.Cas
     )
 
 
+def operator(db: Snapshot, who: Principal, case: trust.Case) -> trust.Operator:
+    if who.projects is None:
+        return trust.Operator(who.name)
+    digests = {key.digest for key in case.keys}
+    keys = select(Key).join(Instance).where(~queries.seen_by(who, Instance.project))
+    keys = keys.where(or_(Key.minion_id == case.minion_id, Key.digest.in_(digests)))
+    bans = select(Ban.digest).where(Ban.digest.in_(digests), ~queries.seen_by(who, Ban.project))
+    unseen_keys = [_as_value(row) for row in db.session.scalars(keys)]
+    return trust.Operator(who.name, unseen_keys, db.session.scalars(bans).all())
+
+
 def _as_value(row: object) -> trust.Key:
     values = {name: getattr(row, name) for name in _FIELDS}
     return trust.Key(**{**values, "reasons": tuple(map(Reason, values["reasons"]))})
@@ -82,7 +94,7 @@ def _store(
     for dropped in old.keys() - {key.fingerprint for key in after}:
         del vm.keys[dropped]
     changed = [key for key in after if key != old.get(key.fingerprint)]
-    # The old key steps down before the new one steps up: for the constraints, and for readers.
+    # Revoke the old key before approving the new one: the constraints and the masters need that.
     for key in sorted(changed, key=lambda key: key.pinned):
         tx.session.flush()
         row = vm.keys.get(key.fingerprint) or Key(fingerprint=key.fingerprint)

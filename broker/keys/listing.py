@@ -43,7 +43,7 @@ def page(db: Snapshot, who: Principal, wanted: KeyListing) -> KeyList:
         select(*listing.ORDER, *_SHOWN)
         .join_from(Instance, Key)
         .where(queries.seen_by(who, Instance.project))
-        # A deleted VM's holds need nobody's attention; its revocation does, until masters have it.
+        # Of a deleted VM, list only revoked keys: masters must still learn of those.
         .where(or_(Key.state == KeyState.REVOKED, Instance.gone_at.is_(None)))
         .where(or_(Key.state != KeyState.REVOKED, Key.decided_at > db.now - REVOKED_LISTED_FOR))
     )

@@ -1,13 +1,12 @@
-"""Says what an operator's act would do, by putting it to the trust rules and storing nothing."""
+"""Says what an action would do, by running the trust rules and storing nothing."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from broker.errors import Problem
 from broker.instances import listing
 from broker.keys import actions, decisions, trust
 from broker.keys.actions import KeyAddress
-from broker.keys.reasons import Reason
+from broker.keys.reasons import Reason, Refusal
 from broker.model import Action, KeyState, Principal
 from broker.store.tables import Instance
 from broker.store.transaction import Snapshot
@@ -17,7 +16,7 @@ class Preview(NamedTuple):
     key: KeyAddress
     vm: Instance
     refusal: str | None = None
-    # The reasons to hold the key that approving it sets aside.
+    # The reasons to hold the key that approving it overrules.
     waives: tuple[Reason, ...] = ()
     # The fingerprints of the keys that masters would install, and remove.
     approves: tuple[str, ...] = ()
@@ -36,7 +35,7 @@ def _preview_one(db: Snapshot, who: Principal, action: Action, key: KeyAddress) 
     case = decisions.case(db, vm)
     try:
         after = _approved(actions.outcome(db, who, action, case, key.fingerprint))
-    except Problem as refusal:
+    except Refusal as refusal:
         return Preview(key, vm, refusal.detail)
     before = _approved(case.keys)
     reasons = trust.reasons_to_hold(case, trust.find(case, key.fingerprint))

@@ -1,7 +1,15 @@
-"""The reasons to hold a key, and what users are told of each. `trust.py` says when one applies."""
+"""Why a key is held or an action refused. `trust.py` says when each reason applies."""
 
 from collections.abc import Iterable
 from enum import StrEnum
+
+
+class Refusal(Exception):
+    """The trust rules forbid an action."""
+
+    def __init__(self, code: str, detail: str) -> None:
+        super().__init__(detail)
+        self.code, self.detail = code, detail
 
 
 class Reason(StrEnum):

@@ -109,8 +109,8 @@ def test_a_copy_of_a_key_is_held_and_cannot_be_used_to_ban_the_original(broker, 
     assert broker.act(copy, "unban", fingerprint).json()["reasons"] == ["duplicate_key"]
     assert [(key["state"], key["reasons"]) for key in broker.keys(owner)] == [("revoked", [])]
     assert broker.act(owner, "approve", fingerprint).json()["state"] == "approved"
-    acts = [event["type"] for event in broker.events() if event["actor"]]
-    assert acts == ["key.revoked", "key.banned", "key.unbanned", "key.approved"]
+    actions = [event["type"] for event in broker.events() if event["actor"]]
+    assert actions == ["key.revoked", "key.banned", "key.unbanned", "key.approved"]
 
 
 def test_approving_many_skips_keys_with_a_reason_that_is_not_waived(start_broker, boot):
@@ -164,7 +164,7 @@ def test_the_stage_is_the_first_broken_link(start_broker, boot, cloud):
     assert broker.get("/v1/why", name="web-1")["stage"] == "not_selected"
     vm = boot(guest_attributes=False)
 
-    def reach(stage):
+    def await_stage(stage):
         eventually(lambda: (broker.instance(vm) or {}).get("stage") == stage)
         why = broker.get("/v1/why", name=f"web-1.{ZONE}.c.{PROJECT}.internal")
         assert why["stage"] == broker.get(f"{path_of(vm)}/why")["stage"] == stage
@@ -176,25 +176,25 @@ def test_the_stage_is_the_first_broken_link(start_broker, boot, cloud):
         assert broker.http.put("/v1/masters/salt-1", json=body).status_code == 204
         return broker.get("/v1/masters")["masters"][0]
 
-    assert "enable-guest-attributes=TRUE" in reach("attributes_disabled")["cure"]
+    assert "enable-guest-attributes=TRUE" in await_stage("attributes_disabled")["cure"]
     cloud.set_metadata(vm, {"enable-guest-attributes": "Yes"})
-    reach("no_key")
+    await_stage("no_key")
     cloud.publish(vm, KEY, key := new_key())
     fingerprint = pem.parse(key).fingerprint
-    assert reach("not_approved")["cure"].endswith(f"web-1 --fingerprint {fingerprint}")
+    assert await_stage("not_approved")["cure"].endswith(f"web-1 --fingerprint {fingerprint}")
     minion_id = broker.act(vm, "approve", fingerprint).json()["minion_id"]
-    assert "Is the engine loaded?" in reach("not_installed")["detail"]
+    assert "Is the engine loaded?" in await_stage("not_installed")["detail"]
     assert report(revision=0)["lag"] == 1
     assert report()["lag"] == 0
-    reach("not_ready")
+    await_stage("not_ready")
     report(conflicts=[{"minion_id": minion_id, "detail": "Another key is accepted."}])
-    assert reach("not_installed")["detail"] == "On salt-1: Another key is accepted."
+    assert await_stage("not_installed")["detail"] == "On salt-1: Another key is accepted."
     report()
     cloud.publish(vm, STATUS, "failed: no disk")
-    assert "no disk" in reach("failed")["detail"]
+    assert "no disk" in await_stage("failed")["detail"]
     cloud.publish(vm, STATUS, "ready")
     cloud.publish(vm, "salt/minion-id", "web-1")
-    assert reach("ready") is None
+    assert await_stage("ready") is None
     eventually(
         lambda: "its minion id is web-1," in str(broker.get(f"{path_of(vm)}/why")["warnings"])
     )

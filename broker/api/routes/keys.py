@@ -20,7 +20,7 @@ router = routing.router("Keys")
 
 class NamedKey(queries.Request):
     fingerprint: queries.Fingerprint
-    """So that a key which the guest swapped in meanwhile is never the one acted on."""
+    """The key that you saw. If the guest has swapped in another, that one is left alone."""
 
 
 class ManyKeys(queries.Request):
@@ -54,21 +54,23 @@ async def list_keys(
 
 
 @router.post(
-    INSTANCE + "/key/{act}",
+    INSTANCE + "/key/{action}",
     response_model=views.Key,
     responses=problems.documented({409: "The VM has no such key, or the trust rules refuse"}),
 )
 async def act_on_key(
-    runtime: TheRuntime, who: Approver, address: AddressInPath, act: Action, key: NamedKey
+    runtime: TheRuntime, who: Approver, address: AddressInPath, action: Action, key: NamedKey
 ) -> Response:
     """Approve, reject, ban or unban one key. Scope `approve`."""
-    return Json(await runtime.write(actions.carry_out, who, address, act, key.fingerprint))
+    return Json(await runtime.write(actions.carry_out, who, address, action, key.fingerprint))
 
 
-@router.post("/keys/{act}", response_model=Outcomes)
-async def act_on_keys(runtime: TheRuntime, who: Approver, act: Action, many: ManyKeys) -> Response:
+@router.post("/keys/{action}", response_model=Outcomes)
+async def act_on_keys(
+    runtime: TheRuntime, who: Approver, action: Action, many: ManyKeys
+) -> Response:
     """The same for many keys, skipping those that the rules refuse. Scope `approve`."""
-    return Json({"keys": await actions.carry_out_many(runtime, who, act, many.keys, many.waive)})
+    return Json({"keys": await actions.carry_out_many(runtime, who, action, many.keys, many.waive)})
 
 
 @router.post("/adoptions", response_model=Comparisons)

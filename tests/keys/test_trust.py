@@ -1,0 +1,158 @@
+"""The trust rules, as tables of examples. The VM is `web` in the source `prod`."""
+
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from broker.config import Source
+from broker.keys import trust
+from broker.keys.reasons import Refusal
+from broker.keys.trust import Case, Key, Operator
+from broker.model import KeyState, Revocation
+from broker.pem import PublishedKey
+
+NOW = datetime(2027, 1, 2, tzinfo=UTC)
+EARLIER, LATER = NOW - timedelta(days=1), NOW + timedelta(days=1)
+PROD = Source(project="prod", labels={"salt": "minion"}, service_accounts=["minion@prod"])
+A, NONSENSE = PublishedKey("A", "pem", "A"), PublishedKey("nonsense")
+
+
+def held(name, **changes):
+    return replace(Key(name, "pem", name, "web", "prod", True, EARLIER, 0, EARLIER), **changes)
+
+
+def approved(name, **changes):
+    return held(name, **{"state": KeyState.APPROVED, "approved_at": EARLIER, **changes})
+
+
+def revoked(name, because, **changes):
+    return approved(name, state=KeyState.REVOKED, revoked_because=Revocation(because), **changes)
+
+
+def vm(*keys, others=(), banned=(), **changes):
+    case = Case(
+        NOW, keys, "web", "prod", PROD, "minion@prod", False, others, banned, {"prod", "qa"}
+    )
+    return replace(case, **changes)
+
+
+def outcome(rule, *arguments):
+    """Such as `A revoked replaced, B approved`, or the code of the refusal."""
+    try:
+        keys = rule(*arguments)
+    except Refusal as refusal:
+        return refusal.code
+    words = ((key.fingerprint, key.state, key.revoked_because, *key.reasons) for key in keys)
+    return ", ".join(" ".join(filter(None, each)) for each in words)
+
+
+def table(columns, examples):
+    return pytest.mark.parametrize(columns, examples.values(), ids=list(examples))
+
+
+# fmt: off
+@table("case, expected", {
+    "a new VM":                  (vm(), "A approved"),
+    "another service account":   (vm(service_account="x@prod"), "A held service_account"),
+    "no source selects it":      (vm(source=None), "A held service_account"),
+    "a banned key":              (vm(banned={"A"}), "A held banned"),
+    "a second key":              (vm(approved("B")), "B approved, A held key_changed"),
+    "a namesake exists":         (vm(others=[approved("B")]), "A held id_taken"),
+    "a namesake was deleted":    (vm(others=[revoked("B", "gone")]), "A approved"),
+    "it was in another source":  (vm(others=[revoked("B", "gone", source="qa")]),
+                                  "A held other_source"),
+    "another minion's key":      (vm(others=[approved("A", minion_id="db")]),
+                                  "A held duplicate_key"),
+    "a deleted minion's key":    (vm(others=[revoked("A", "gone", minion_id="db")]),
+                                  "A held duplicate_key"),
+    "its predecessor's disk":    (vm(others=[revoked("A", "gone")]), "A approved"),
+    "that, after a rejection":   (vm(others=[revoked("A", "rejected")]), "A held duplicate_key"),
+})
+def test_a_vm_publishes_the_key_a(case, expected):
+    assert outcome(trust.publish, case, A, 60) == expected
+
+
+@table("key, age, expected", {
+    "just in time":  (A, 1800, "A approved"),
+    "late":          (A, 1801, "A held too_late"),
+    "no key at all": (NONSENSE, 60, "nonsense held invalid_key"),
+})
+def test_a_new_vm_publishes(key, age, expected):
+    assert outcome(trust.publish, vm(), key, age) == expected
+
+
+@table("case, expected", {
+    "it is deleted":             (vm(approved("A"), gone=True), "A revoked gone"),
+    "it proves to exist":        (vm(revoked("A", "gone")), "A approved"),
+    "it loses its labels":       (vm(approved("A"), source=None), "A approved"),
+    "an operator revoked it":    (vm(revoked("A", "rejected")), "A revoked rejected"),
+    "its hold's cause has gone": (vm(held("A", reasons=("id_taken",))), "A approved"),
+})
+def test_a_vm_is_reviewed(case, expected):
+    assert outcome(trust.review, case) == expected
+
+
+@table("action, case, expected", {
+    "approve a late key":      (trust.approve, vm(held("A", age_seconds=9999)), "A approved"),
+    "approve a second key":    (trust.approve, vm(approved("B"), held("A", pinned=False)),
+                                "B revoked replaced, A approved"),
+    "approve a banned key":    (trust.approve, vm(held("A"), banned={"A"}), "banned"),
+    "approve a taken id":      (trust.approve, vm(held("A"), others=[approved("B")]), "id_taken"),
+    "approve on a deleted VM": (trust.approve, vm(held("A"), gone=True), "instance_gone"),
+    "approve an unknown key":  (trust.approve, vm(held("B")), "no_such_key"),
+    "reject a held key":       (trust.reject, vm(held("A")), "A rejected"),
+    "reject an approved key":  (trust.reject, vm(approved("A")), "A revoked rejected"),
+    "ban a held key":          (trust.ban, vm(held("A")), "A held banned"),
+    "ban an approved key":     (trust.ban, vm(approved("A")), "A revoked banned banned"),
+    "ban a copy":              (trust.ban, vm(held("A"), others=[approved("A", minion_id="db")]),
+                                "approved_elsewhere"),
+})
+def test_an_operator_acts_on_the_key_a(action, case, expected):
+    assert outcome(action, case, "A", Operator("ann")) == expected
+
+
+@table("case, unseen_bans, expected", {
+    "a held key":           (vm(held("A"), banned={"A"}), (), "A approved"),
+    "a revoked key":        (vm(revoked("A", "banned"), banned={"A"}), (), "A revoked banned"),
+    "no ban":               (vm(held("A")), (), "not_banned"),
+    "a ban made elsewhere": (vm(held("A"), banned={"A"}), {"A"}, "banned_elsewhere"),
+})
+def test_an_operator_unbans_the_key_a(case, unseen_bans, expected):
+    assert outcome(trust.unban, case, "A", Operator("ann", (), unseen_bans), NOW) == expected
+
+
+@table("action, own, unseen, expected", {
+    "take its id":         (trust.approve, held("A"), revoked("B", "gone", source="qa"),
+                            "id_elsewhere"),
+    "take its key":        (trust.approve, held("A"), approved("A", minion_id="db"),
+                            "key_elsewhere"),
+    "ban its held key":    (trust.ban, held("A"), held("A", minion_id="db"), "ban_too_wide"),
+    "it had the key first": (trust.ban, approved("A", first_seen_at=NOW), held("A", minion_id="db"),
+                            "ban_too_wide"),
+    "it copied our key":   (trust.ban, approved("A"), held("A", minion_id="db", first_seen_at=NOW),
+                            "A revoked banned banned"),
+})
+def test_a_token_meets_a_project_outside_its_limits(action, own, unseen, expected):
+    case = vm(own, others=[unseen] if unseen.approved_at else [])
+    assert outcome(action, case, "A", Operator("ann", [unseen])) == expected
+
+
+@table("case, minion_id, publishers, expected", {
+    "id and key match":        (vm(held("A")), "web", 1, "matches"),
+    "only the key matches":    (vm(held("A")), "old", 1, "other_id"),
+    "so do other VMs' keys":   (vm(held("A")), "old", 2, "refused"),
+    "only the id matches":     (vm(held("B")), "web", 0, "differs"),
+    "nothing matches":         (None, "web", 0, "no_vm"),
+    "it is approved":          (vm(approved("A")), "web", 1, "approved_already"),
+    "another key is approved": (vm(approved("B"), held("A")), "web", 1, "differs"),
+    "an operator revoked it":  (vm(revoked("A", "rejected")), "web", 1, "refused"),
+})
+def test_a_master_has_accepted_the_key_a(case, minion_id, publishers, expected):
+    assert trust.check_adoption(case, minion_id, A, publishers)[0] == expected
+# fmt: on
+
+
+def test_a_decision_is_later_than_the_last_even_if_the_clock_is_not():
+    [key] = trust.publish(vm(others=[revoked("B", "gone", decided_at=LATER)]), A, 60)
+    assert key.approved_at > LATER
