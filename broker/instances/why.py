@@ -15,7 +15,7 @@ from typing_extensions import TypedDict
 from broker.config import Source
 from broker.errors import Problem
 from broker.instances import listing, sources, views
-from broker.keys.reasons import Reason, explain_reasons
+from broker.keys.reasons import Reason, explain_reasons, fix_for
 from broker.model import MINION_ID_ATTRIBUTE, KeyState, Principal, Stage, has_failed, is_ready
 from broker.store.tables import Attribute, Instance, Key, Master
 from broker.store.transaction import Snapshot, Transaction
@@ -163,15 +163,8 @@ def _approved(vm: Instance, approved: Key | None) -> Link:
         detail = f"The key is held. {explain_reasons(reasons)}"
     else:
         detail = f"The key was {key.state} by {key.decided_by or 'the broker'}."
-    if Reason.INVALID_KEY in reasons:
-        return _broken("approved", detail, None)
-    if Reason.ID_TAKEN in reasons:
-        return _broken("approved", detail, f"broker keys list --minion-id {vm.minion_id}")
-    action = "unban" if Reason.BANNED in reasons else "approve"
     address = f"{vm.project}/{vm.zone}/{vm.name}"
-    return _broken(
-        "approved", detail, f"broker keys {action} {address} --fingerprint {key.fingerprint}"
-    )
+    return _broken("approved", detail, fix_for(reasons, address, vm.minion_id, key.fingerprint))
 
 
 def _installed(vm: Instance, approved: Key | None, masters: Sequence[Master]) -> Link:

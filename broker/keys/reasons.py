@@ -1,6 +1,6 @@
 """Why a key is held or an action refused. `trust.py` says when each reason applies."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from enum import StrEnum
 
 
@@ -39,3 +39,18 @@ EXPLANATIONS = {
 
 def explain_reasons(reasons: Iterable[Reason]) -> str:
     return " ".join(EXPLANATIONS[reason] for reason in reasons)
+
+
+def is_temporary(reasons: Collection[Reason]) -> bool:
+    """Whether a hold may end with no operator, once a predecessor's deletion is confirmed."""
+    return set(reasons) - {Reason.DUPLICATE_KEY} == {Reason.ID_TAKEN}
+
+
+def fix_for(reasons: Collection[Reason], vm: str, minion_id: str, fingerprint: str) -> str | None:
+    """The command that gets a key approved, or that shows what is in its way."""
+    if Reason.INVALID_KEY in reasons:
+        return None
+    if Reason.ID_TAKEN in reasons:
+        return f"broker keys list --minion-id {minion_id}"
+    action = "unban" if Reason.BANNED in reasons else "approve"
+    return f"broker keys {action} {vm} --fingerprint {fingerprint}"

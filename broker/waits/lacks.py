@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sqlalchemy import select
 
 from broker.instances import why
-from broker.keys.reasons import Reason, explain_reasons
+from broker.keys.reasons import Reason, explain_reasons, is_temporary
 from broker.model import STATUS_ATTRIBUTE, STOPPED, Flag, has_failed
 from broker.runtime import queries
 from broker.store.tables import Key
@@ -60,8 +60,7 @@ def _explain(request: WaitRequest, vm: Member, keys: Sequence[Key]) -> Lack:
 
 def _key_held(vm: Member, key: Key) -> Lack:
     reasons = [Reason(reason) for reason in key.reasons]
-    # Both of these pass by themselves once the deletion of a predecessor is confirmed.
-    passing = set(reasons) - {Reason.DUPLICATE_KEY} == {Reason.ID_TAKEN}
+    passing = is_temporary(reasons)
     listed = f" ({', '.join(reasons)})" if reasons else ""
     detail = f"Its key is {key.state}{listed}. {explain_reasons(reasons)}".strip()
     return Lack(vm, "key_held", f"{detail} See `broker why {vm.name}`.", hopeless=not passing)
