@@ -101,8 +101,8 @@ def _sources(db: Snapshot, who: Principal) -> Iterator[Metric]:
 
 def _instances(db: Snapshot, who: Principal) -> Iterator[Metric]:
     names = [source.name for source in visibility.sources(db.settings, who)]
-    stages = counts.instances_by_stage(db)
-    held, reasons = counts.held_keys(db)
+    stages = counts.instances_by_stage(db, who)
+    held, reasons = counts.held_keys(db, who)
     yield _metric("revision", "The revision of the latest event.", [({}, db.revision)])
     yield _metric(
         "instances",

@@ -1,15 +1,13 @@
-"""The dashboard: server-rendered pages over the same `fleet` functions that the API calls."""
+"""The dashboard: server-rendered pages that call the same functions as the API."""
 
 from fastapi import FastAPI, Response
 from fastapi.staticfiles import StaticFiles
 from starlette.types import Scope
 
-from broker.dashboard.queries.counts import Census
 from broker.dashboard.routes import fleet, instance, review, sign_in, status, tokens, webhooks
 
 
 def install(app: FastAPI) -> None:
-    app.state.census = Census(app.state.runtime)
     for routes in (fleet, review, instance, status, webhooks, tokens, sign_in):
         app.include_router(routes.router)
     app.mount("/static/swagger", _Assets(packages=[("fastapi_swagger", "resources")]))

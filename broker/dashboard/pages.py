@@ -1,4 +1,4 @@
-"""What all pages share: rendering, the browser's policy, and errors shown as pages."""
+"""What all pages share: rendering, security headers, and errors shown as pages."""
 
 import re
 from collections.abc import Callable, Coroutine, Mapping
@@ -13,16 +13,15 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 
 from broker.api import auth
-from broker.dashboard.queries import summary
-from broker.dashboard.queries.counts import Census
 from broker.dashboard.templating import TEMPLATES
 from broker.errors import Problem
+from broker.instances import counts
 from broker.model import Principal, Scope
 from broker.runtime.runtime import Runtime
 
 M = TypeVar("M", bound=BaseModel)
 
-_NOTICE_COOKIE = "broker_notice"
+_TOAST_COOKIE = "broker_toast"
 # Sent by the script that keeps a page up to date.
 _LIVE_HEADER = "x-live"
 _HEADERS = {
@@ -41,18 +40,19 @@ class PageRequest:
         self.request = request
         self.who = who
         self.runtime: Runtime = request.app.state.runtime
-        self.census: Census = request.app.state.census
 
     def filters(self, model: type[M]) -> M:
-        """From the query, which may also hold whatever a mail or chat program added to a link."""
+        """Parses the query string, ignoring parameters that a mail or chat program added."""
         query = self.request.query_params
         return parse(model, {name: query[name] for name in model.model_fields if name in query})
 
-    def show(self, template: str, status: int = 200, /, **values: object) -> Response:
+    async def show(self, template: str, status: int = 200, /, **values: object) -> Response:
+        held = await self.runtime.read(counts.held_keys, self.who)
         frame = {
             "who": self.who,
             "now": self.runtime.database.clock(),
-            "held_keys": summary.held_keys(self.census, self.who),
+            "held_keys": held.by_source.total(),
+            "held_for": held.by_reason(),
             "may_approve": self.who.scope.includes(Scope.APPROVE),
             "is_admin": self.who.scope.includes(Scope.ADMIN),
             "has_session": auth.SESSION_COOKIE in self.request.cookies,
@@ -61,26 +61,26 @@ class PageRequest:
 
 
 def render(request: Request, template: str, status: int = 200, /, **values: object) -> Response:
-    notice = None if _LIVE_HEADER in request.headers else request.cookies.get(_NOTICE_COOKIE)
+    toast = None if _LIVE_HEADER in request.headers else request.cookies.get(_TOAST_COOKIE)
     page = TEMPLATES.get_template(template).render(
-        request=request, notice=unquote(notice or ""), **values
+        request=request, toast=unquote(toast or ""), **values
     )
     response = HTMLResponse(page, status, _HEADERS)
-    if notice:
-        response.delete_cookie(_NOTICE_COOKIE)
+    if toast:
+        response.delete_cookie(_TOAST_COOKIE)
     return response
 
 
-def go_to(path: str, notice: str = "") -> Response:
-    """After a form. The next page shows the notice once."""
+def go_to(path: str, toast: str = "") -> Response:
+    """Redirects after a form. The next page shows the toast, a short message, once."""
     response = RedirectResponse(local(path), 303)
-    if notice:
-        response.set_cookie(_NOTICE_COOKIE, quote(notice), max_age=10, httponly=True)
+    if toast:
+        response.set_cookie(_TOAST_COOKIE, quote(toast), max_age=10, httponly=True)
     return response
 
 
 def local(path: str) -> str:
-    """Where to go next is the visitor's word, and must not lead to another site."""
+    """The path comes from the request, so make sure that it leads to no other site."""
     return path if re.fullmatch(r"/(?![/\\])[!-~]*", path) else "/"
 
 
@@ -101,7 +101,7 @@ class _PageRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
-        async def handle_for_a_person(request: Request) -> Response:
+        async def handle_as_page(request: Request) -> Response:
             try:
                 auth.refuse_cross_site(request)
                 with auth.without_cause():  # the sign-in page is open to all
@@ -111,7 +111,7 @@ class _PageRoute(APIRoute):
             except Problem as problem:
                 return _explain(request, problem)
 
-        return handle_for_a_person
+        return handle_as_page
 
 
 def _explain(request: Request, problem: Problem) -> Response:
@@ -132,9 +132,7 @@ def _malformed(error: ValidationError | RequestValidationError, field_at: int) -
 
 def _page_for(scope: Scope) -> Any:
     async def begin(request: Request) -> PageRequest:
-        page = PageRequest(request, await auth.caller(request, scope))
-        await page.census.catch_up()
-        return page
+        return PageRequest(request, await auth.caller(request, scope))
 
     return Depends(begin)
 

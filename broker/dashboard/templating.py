@@ -19,7 +19,7 @@ _INVISIBLE = re.compile(
 _UNITS = (("d", 86_400), ("h", 3600), ("min", 60))
 
 
-def _revealed(value: object) -> object:
+def _show_invisible(value: object) -> object:
     if not isinstance(value, str) or isinstance(value, Markup) or value.isprintable():
         return value
     return _INVISIBLE.sub(lambda found: found[0].encode("unicode_escape").decode(), value)
@@ -48,12 +48,12 @@ def counted(count: int, noun: str) -> str:
 
 def _with_code(sentence: str) -> Markup:
     """The broker's own messages set commands between backticks."""
-    escaped = str(Markup.escape(_revealed(sentence)))
+    escaped = str(Markup.escape(_show_invisible(sentence)))
     return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escaped))
 
 
 def _link(request: Request, **changes: object) -> str:
-    """This page with other filters, from its first row unless told otherwise."""
+    """A link to this page with other filters. It goes to the first page of rows by default."""
     query = {**request.query_params, "page": None, "before": None, **changes}
     given = {name: value for name, value in query.items() if value}
     return f"{request.url.path}?{urlencode(given)}".removesuffix("?")
@@ -63,7 +63,7 @@ TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("broker.dashboard"),
     autoescape=True,
     auto_reload=False,
-    finalize=_revealed,
+    finalize=_show_invisible,
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,

@@ -1,4 +1,4 @@
-"""What the pages call things. A tone picks both a colour and an icon, so neither stands alone."""
+"""What the pages call things. A tone picks a colour and an icon, so colour is never alone."""
 
 from typing import Literal, NamedTuple
 
@@ -6,10 +6,12 @@ from broker.instances.why import LinkName
 from broker.keys.reasons import Reason
 from broker.model import Action, Flag, KeyState, Scope, Stage
 
+Tone = Literal["good", "busy", "warn", "bad", "idle"]
+
 
 class Term(NamedTuple):
     label: str
-    tone: Literal["good", "busy", "warn", "bad", "idle"]
+    tone: Tone
 
 
 STAGES = {

@@ -31,8 +31,8 @@ class Timeline(NamedTuple):
 
 def read(db: Snapshot, who: Principal, window: Window) -> Timeline:
     query = select(Event.body).where(queries.seen_by(who, Event.project))
-    asked = {Event.type: window.type, Event.source: window.source, Event.ref: window.vm}
-    for column, wanted in asked.items():
+    filters = {Event.type: window.type, Event.source: window.source, Event.ref: window.vm}
+    for column, wanted in filters.items():
         if wanted is not None:
             query = query.where(column == wanted)
     if window.before is not None:

@@ -1,13 +1,15 @@
-"""Counts for monitoring. They come from the database, so every replica gives the same."""
+"""Counts for the metrics and the dashboard. They are queried, so all replicas agree on them."""
 
 from collections import Counter, defaultdict
 from datetime import timedelta
+from typing import NamedTuple
 
 import orjson
-from sqlalchemy import Text, cast, func, select
+from sqlalchemy import Text, cast, exists, func, select
 
 from broker.keys.reasons import Reason
-from broker.model import KeyState, Stage
+from broker.model import KeyState, Principal, Stage
+from broker.runtime import queries
 from broker.store.tables import Instance, Key
 from broker.store.transaction import Snapshot
 
@@ -16,30 +18,44 @@ RECENT = timedelta(hours=1)
 SAMPLE = 2000
 
 
-def instances_by_stage(db: Snapshot) -> Counter[tuple[str, Stage]]:
+def instances_by_stage(db: Snapshot, who: Principal) -> Counter[tuple[str, Stage]]:
+    """By source and stage."""
     query = (
         select(Instance.source, Instance.stage, func.count())
-        .where(Instance.gone_at.is_(None))
+        .where(Instance.gone_at.is_(None), queries.seen_by(who, Instance.project))
         .group_by(Instance.source, Instance.stage)
     )
     return Counter({(source, stage): count for source, stage, count in db.session.execute(query)})
 
 
-def held_keys(db: Snapshot) -> tuple[Counter[str], Counter[tuple[str, Reason]]]:
-    """By source, and by source and reason. A key can have several reasons."""
+class HeldKeys(NamedTuple):
+    by_source: Counter[str]
+    # A key can have several reasons.
+    by_source_and_reason: Counter[tuple[str, Reason]]
+
+    def by_reason(self) -> Counter[Reason]:
+        totals: Counter[Reason] = Counter()
+        for (_, reason), count in self.by_source_and_reason.items():
+            totals[reason] += count
+        return totals
+
+
+def held_keys(db: Snapshot, who: Principal) -> HeldKeys:
+    """Those of VMs that still exist."""
     reasons = cast(Key.reasons, Text)
-    gone = select(Instance.ref).where(Instance.gone_at.is_not(None))
+    # A subquery, since in a join SQLite would start from all the VMs, not from the few held keys.
+    visible = Key.ref == Instance.ref, queries.seen_by(who, Instance.project)
     query = (
         select(Key.source, reasons, func.count())
-        .where(Key.state == KeyState.HELD, Key.ref.not_in(gone))
+        .where(Key.state == KeyState.HELD, exists().where(*visible, Instance.gone_at.is_(None)))
         .group_by(Key.source, reasons)
     )
-    by_source: Counter[str] = Counter()
-    by_reason: Counter[tuple[str, Reason]] = Counter()
+    held = HeldKeys(Counter(), Counter())
     for source, listed, count in db.session.execute(query):
-        by_source[source] += count
-        by_reason.update({(source, Reason(name)): count for name in orjson.loads(listed)})
-    return by_source, by_reason
+        held.by_source[source] += count
+        for reason in orjson.loads(listed):
+            held.by_source_and_reason[source, Reason(reason)] += count
+    return held
 
 
 def approval_seconds(db: Snapshot) -> dict[str, list[float]]:

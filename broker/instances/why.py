@@ -50,6 +50,8 @@ class Why(TypedDict):
 
 def restage(tx: Transaction, vm: Instance) -> None:
     vm.stage = _stage(vm, _links(tx, vm, masters=()))
+    approvals = [key.approved_at for key in vm.keys.values() if key.approved_at]
+    vm.seconds_to_approval = (min(approvals) - vm.created_at).total_seconds() if approvals else None
 
 
 def explain(db: Snapshot, vm: Instance) -> Why:

@@ -9,7 +9,7 @@ from broker.auth import sessions, tokens
 from tests.support.broker import KEY, SOURCE, STATUS, eventually, new_key, on_both_databases
 
 PAGES = ("/", "/review", "/sources", "/events", "/webhooks", "/tokens")
-WEBHOOK_ACTS = ("test", "replay", "pause", "resume", "rotate", "delete")
+WEBHOOK_ACTIONS = ("test", "replay", "pause", "resume", "rotate", "delete")
 
 
 def test_pages_ask_a_stranger_to_sign_in_and_then_lead_back(broker, visit):
@@ -119,8 +119,8 @@ def test_a_scope_holds_on_every_form(broker, boot, visit):
     approver = visit(broker, broker.create_token("approver", "approve"))
     for path in ("/tokens", "/webhooks", "/webhooks/a"):
         assert approver.get(path).status_code == 403
-    acts = (f"/webhooks/a/{act}" for act in WEBHOOK_ACTS)
-    for path in ("/tokens", "/tokens/reader/revoke", "/masters/a/forget", "/webhooks", *acts):
+    actions = (f"/webhooks/a/{action}" for action in WEBHOOK_ACTIONS)
+    for path in ("/tokens", "/tokens/reader/revoke", "/masters/a/forget", "/webhooks", *actions):
         assert approver.post(path).status_code == 403
     assert approver.post("/review/approve/confirmed", data=form).status_code == 303
     assert broker.keys(vm, "approved")[0]["decided_by"] == "approver"

@@ -45,6 +45,9 @@ def test_search_and_counts_follow_the_fleet(broker, boot, cloud, visit):
 
     for words in ("WEB-1", " role=web ", key["minion_id"], key["fingerprint"][:8], web.instance_id):
         assert names(client, q=words) == ["web-1"], words
+    for words in ("role=we", "%", "web_1", "\\", "\x00", "web\x00"):
+        assert names(client, q=words) == [], words
+    assert names(client, q="ebd") == ["db-1"]
     assert names(client, q="role=*") == ["db-1", "web-1"]
     assert names(client, q="role=* db") == names(client, group="db") == ["db-1"]
     assert names(client, stage="attributes_disabled", source="", utm_source="mail") == ["off"]
@@ -60,6 +63,33 @@ def test_search_and_counts_follow_the_fleet(broker, boot, cloud, visit):
     eventually(lambda: "1 of 2 ready" in text_of(client.get("/")))
     eventually(lambda: names(client, q="role=cache") == ["web-1"])
     assert "Nothing needs your attention" in client.get("/").text
+
+
+@on_both_databases
+def test_troubled_vms_come_first_and_are_counted(broker, boot, visit):
+    boot("a-fine", age_seconds=200, attributes={KEY: new_key()})
+    boot("b-keyless")
+    boot("c-late", age_seconds=86_400, attributes={KEY: new_key()})
+    boot("d-odd", attributes={f"big/{number}": "x" for number in range(1001)})
+    for name in ("e-1", "e-2", "e-3", "e-4"):
+        boot(name, attributes={STATUS: "failed: no disk"})
+    client = visit(broker, broker.token)
+    eventually(lambda: "4 VMs failed to start" in client.get("/").text)
+    troubled = ["c-late", "d-odd", "e-1", "e-2", "e-3", "e-4"]
+    eventually(lambda: names(client) == [*troubled, "b-keyless", "a-fine"])
+
+    assert names(client, flag="oversized") == ["d-odd"]
+    assert names(client, held=1) == names(client, reason="too_late") == ["c-late"]
+    assert names(client, flag="private_key") == names(client, reason="banned") == []
+    front = text_of(client.get("/"))
+    for said in (
+        "1 key held for review Published late",
+        "e-1, e-2, e-3 and more. e-1 reports: no disk",
+        "d-odd published more than the broker stores",
+        "< 5 min median",
+        "under 2 min: 2m 0 under 5 min: 5m 1 under 15 min: 15m 0",
+    ):
+        assert said in front
 
 
 def test_only_a_vm_long_without_a_key_needs_attention(broker, boot, visit):
@@ -84,7 +114,7 @@ def test_long_lists_are_paged(broker, cloud, visit):
     assert sorted(re.findall(r">(vm-\d+)<", newest + older)) == every
 
 
-def test_a_vm_leads_to_its_namesakes_and_can_be_refreshed(start_broker, boot, cloud, visit):
+def test_a_vm_leads_to_others_of_its_name_and_can_be_refreshed(start_broker, boot, cloud, visit):
     broker = start_broker(compute={"settled_seconds": 3600})
     old = boot(attributes={KEY: new_key()})
     broker.await_key(old, "approved")
@@ -99,7 +129,7 @@ def test_a_vm_leads_to_its_namesakes_and_can_be_refreshed(start_broker, boot, cl
     assert "ahead of its turn" not in client.get("/").text
 
 
-def test_a_confirmation_foretells_the_act_and_waives_only_what_it_showed(broker, boot, visit):
+def test_a_confirmation_previews_the_action_and_waives_only_what_it_showed(broker, boot, visit):
     vm = boot(age_seconds=86_400, attributes={KEY: new_key()})
     key = f"{ref_of(vm)}/{broker.await_key(vm, 'held')['fingerprint']}"
     client = visit(broker, broker.token)
@@ -113,7 +143,7 @@ def test_a_confirmation_foretells_the_act_and_waives_only_what_it_showed(broker,
     assert "/review/unban" in client.get(f"/vms/{ref_of(vm)}").text
 
 
-def test_faults_show_with_their_cures(broker, cloud, visit):
+def test_faults_show_with_their_fixes(broker, cloud, visit):
     cloud.fault("no_permission")
     broker.http.put("/v1/masters/salt-1", json={"revision": 0, "problem": "The disk is full."})
     client = visit(broker, broker.token)

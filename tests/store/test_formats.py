@@ -3,6 +3,7 @@
 import shutil
 import sqlite3
 from contextlib import closing
+from datetime import timedelta
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -49,6 +50,9 @@ def test_a_released_format_opens_whole(sample, tmp_path, postgres):
             assert compare_metadata(context, metadata) == []
             states = db.session.execute(select(Instance.name, Key.state).join(Key))
             assert dict(states.all()) == KEY_STATES
+            approved = select(Instance, Key.approved_at).join(Key).where(Key.state == "approved")
+            vm, approved_at = db.session.execute(approved).first()
+            assert vm.created_at + timedelta(seconds=vm.seconds_to_approval) == approved_at
             assert AWKWARD in db.session.scalars(select(Attribute.value)).all()
             assert db.session.execute(select(Event.revision, Event.body)).all() == events
         assert rows.items() <= copying.copy(opened, moved).items()

@@ -10,7 +10,7 @@ from broker.model import Principal
 from broker.store.tables import Instance, Key
 from broker.store.transaction import Snapshot
 
-NAMESAKES_SHOWN = 10
+SAME_NAME_SHOWN = 10
 
 
 class InstancePage(NamedTuple):
@@ -19,18 +19,18 @@ class InstancePage(NamedTuple):
     why: why.Why
     keys: list[Key]
     timeline: timeline.Timeline
-    namesakes: list[Instance]
+    same_name: list[Instance]
 
 
 def load(db: Snapshot, who: Principal, address: listing.Address) -> InstancePage:
     vm = listing.find(db, who, address, or_gone=True)
     keys = sorted(vm.keys.values(), key=lambda key: key.first_seen_at, reverse=True)
-    namesakes = (
+    same_name = (
         select(Instance)
         .where(Instance.project == vm.project, Instance.name == vm.name, Instance.ref != vm.ref)
         .where(Instance.zone == vm.zone)
         .order_by(Instance.created_at.desc())
-        .limit(NAMESAKES_SHOWN)
+        .limit(SAME_NAME_SHOWN)
     )
     return InstancePage(
         vm,
@@ -38,5 +38,5 @@ def load(db: Snapshot, who: Principal, address: listing.Address) -> InstancePage
         why.explain(db, vm),
         keys,
         timeline.read(db, who, timeline.Window(vm=vm.ref)),
-        list(db.session.scalars(namesakes)),
+        list(db.session.scalars(same_name)),
     )

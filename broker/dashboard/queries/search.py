@@ -1,26 +1,25 @@
-"""Finds VMs by whatever an operator has to hand: a name, a label, a minion id, a fingerprint."""
+"""Finds VMs by whatever an operator has at hand: a name, a label, a minion id, a fingerprint."""
 
+import math
 import re
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pydantic import Field
-from sqlalchemy import select
+from sqlalchemy import ColumnElement, Text, cast, false, func, or_, select
 from sqlalchemy.orm import selectinload
 
-from broker.dashboard.queries.counts import Census, Entry, Kind
-from broker.dashboard.queries.index import Index
+from broker.dashboard.queries import attention
 from broker.keys.reasons import Reason
 from broker.model import Flag, Principal, Stage
 from broker.runtime import queries
-from broker.store.tables import Instance
+from broker.store.tables import Instance, Key, Label
 from broker.store.transaction import Snapshot
 
 PAGE_SIZE = 50
 
-# Shorter terms, such as "db", would match most fingerprints by chance.
-_SERIAL = re.compile(r"[0-9]{8,}|[0-9a-f]{2}(:[0-9a-f]{0,2})+")
+# Shorter words, such as "db", would match most fingerprints by chance.
+_ID_OR_FINGERPRINT = re.compile(r"[0-9]{8,}|[0-9a-f]{2}(:[0-9a-f]{0,2})+")
 
 
 class Search(queries.Request):
@@ -34,40 +33,46 @@ class Search(queries.Request):
     reason: Reason | None = None
     page: int = Field(1, ge=1, le=1_000_000)
 
-    def admits(self, kind: Kind) -> bool:
-        return (
-            self.stage in (None, kind.stage)
-            and self.source in (None, kind.source)
-            and self.group in (None, kind.group)
-            and (self.flag is None or self.flag in kind.flags)
-            and (self.reason is None or self.reason in kind.held_for)
-            and (not self.held or kind.held_keys > 0)
-        )
+    @property
+    def filters(self) -> dict[str, object]:
+        return self.model_dump(exclude_defaults=True, exclude={"page"})
+
+    def conditions(self) -> Iterator[ColumnElement[bool]]:
+        for field in ("stage", "source", "group"):
+            if wanted := getattr(self, field):
+                yield getattr(Instance, field) == wanted
+        if self.flag:
+            yield attention.has_flag(self.flag)
+        if self.reason:
+            yield attention.has_held_key(cast(Key.reasons, Text).contains(f'"{self.reason}"'))
+        elif self.held:
+            yield attention.has_held_key()
+        yield from map(_matches, dict.fromkeys(self.q.lower().split()))
 
 
 class Found(NamedTuple):
-    refs: list[str]
+    # With their keys.
+    vms: list[Instance]
     total: int
     page: int
     # How many come before this page.
     skipped: int
 
 
-def find(census: Census, who: Principal, wanted: Search) -> Found:
-    kinds = {kind: count for kind, count in census.counts(who).items() if wanted.admits(kind)}
-    entries: Iterable[Entry] = census.entries
-    if terms := wanted.q.lower().split():
-        for term in terms:
-            entries = _matching(entries, term)
-        entries = [entry for entry in entries if entry.kind in kinds]
-        total = len(entries)
-    else:
-        entries, total = (entry for entry in entries if entry.kind in kinds), sum(kinds.values())
-    # The last page stands in for one that has emptied since.
-    page = max(1, min(wanted.page, -(-total // PAGE_SIZE)))
-    skipped = (page - 1) * PAGE_SIZE
-    shown = islice(entries, skipped, min(skipped + PAGE_SIZE, total))
-    return Found([entry.ref for entry in shown], total, page, skipped)
+def find(db: Snapshot, who: Principal, wanted: Search) -> Found:
+    """One page of the VMs that match, the most urgent first."""
+    where = Instance.gone_at.is_(None), queries.seen_by(who, Instance.project), *wanted.conditions()
+    ordered = select(Instance.ref).where(*where)
+    ordered = ordered.order_by(attention.urgency(), Instance.name, Instance.ref)
+    skipped = (wanted.page - 1) * PAGE_SIZE
+    refs = db.session.scalars(ordered.offset(skipped).limit(PAGE_SIZE)).all()
+    total = len(refs)
+    if skipped or total == PAGE_SIZE:
+        total = db.session.execute(select(func.count()).where(*where)).scalar_one()
+    if skipped and not refs:  # the page has emptied since it was linked to
+        last_page = max(1, math.ceil(total / PAGE_SIZE))
+        return find(db, who, wanted.model_copy(update={"page": last_page}))
+    return Found(load(db, refs), total, wanted.page, skipped)
 
 
 def load(db: Snapshot, refs: Sequence[str]) -> list[Instance]:
@@ -77,11 +82,32 @@ def load(db: Snapshot, refs: Sequence[str]) -> list[Instance]:
     return [found[ref] for ref in refs if ref in found]
 
 
-def _matching(entries: Iterable[Entry], term: str) -> list[Entry]:
-    if _SERIAL.fullmatch(term):
-        return [entry for entry in entries if term in entry.serials or term in entry.words]
-    if "=" in term:
-        term = f" {term.removesuffix('*')}" if term.endswith(("=", "=*")) else f" {term} "
-    if isinstance(entries, Index):
-        return entries.containing(term)
-    return [entry for entry in entries if term in entry.words]
+def _matches(word: str) -> ColumnElement[bool]:
+    """The VMs that one lower-case word of a search finds."""
+    if not word.isprintable():  # SQLite would end the pattern at a NUL
+        return false()
+    if "=" in word:
+        key, _, value = word.partition("=")
+        labelled = Label.key == key
+        return Instance.label_index.any(
+            labelled if value in ("", "*") else labelled & (Label.value == value)
+        )
+
+    # Compute allows no capitals in these.
+    columns = [
+        Instance.name,
+        Instance.zone,
+        Instance.internal_ip,
+        Instance.group,
+        Instance.template,
+    ]
+    in_label = (column.contains(word, autoescape=True) for column in (Label.key, Label.value))
+    places = [
+        *(column.contains(word, autoescape=True) for column in columns),
+        Instance.minion_id.icontains(word, autoescape=True),
+        Instance.ref.in_(select(Label.ref).where(or_(*in_label))),
+    ]
+    if _ID_OR_FINGERPRINT.fullmatch(word):
+        places.append(Instance.instance_id.contains(word))
+        places.append(Instance.ref.in_(select(Key.ref).where(Key.fingerprint.contains(word))))
+    return or_(*places)

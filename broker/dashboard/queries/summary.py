@@ -1,86 +1,78 @@
-"""The fleet at a glance: how many VMs stand where, and which of them need an operator."""
+"""The fleet page's charts: VMs by stage, the time to approval, and each group's progress."""
 
 from bisect import bisect_left
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import Counter
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
-from functools import cached_property
-from itertools import accumulate, takewhile
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
-from broker.dashboard.queries.counts import APPROVAL_BANDS, Census, Entry, Urgency
-from broker.keys.reasons import Reason
-from broker.model import Flag, Principal, Stage
+from sqlalchemy import func, select
 
-# Far longer than a VM takes to boot and publish.
-KEY_OVERDUE_AFTER = timedelta(minutes=10)
+from broker.instances import counts
+from broker.model import Principal, Stage
+from broker.runtime import queries
+from broker.store.tables import Instance
+from broker.store.transaction import Snapshot
+
+# The upper bounds, in seconds, of all the histogram's bars but the last.
+APPROVAL_BOUNDS = (15, 30, 60, 120, 300, 900, 3600)
 
 
-@dataclass(slots=True)
+@dataclass
 class Group:
     source: str
     name: str
-    size: int = 0
-    stages: dict[Stage, int] = field(default_factory=lambda: defaultdict(int))
-    templates: dict[str | None, int] = field(default_factory=lambda: defaultdict(int))
+    stages: Counter[Stage] = field(default_factory=Counter)
+    templates: Counter[str | None] = field(default_factory=Counter)
+
+    @property
+    def size(self) -> int:
+        return self.stages.total()
 
     @property
     def ready(self) -> int:
-        return self.stages.get(Stage.READY, 0)
+        return self.stages[Stage.READY]
 
 
-class Overview:
-    def __init__(self, census: Census, who: Principal, now: datetime) -> None:
-        self.stages: Counter[Stage] = Counter()
-        self.flags: Counter[Flag] = Counter()
-        self.reasons: Counter[Reason] = Counter()
-        self.approval_bands = [0] * (len(APPROVAL_BANDS) + 1)
-        self._counts = census.counts(who)
-        for kind, count in self._counts.items():
-            self.stages[kind.stage] += count
-            for flag in kind.flags:
-                self.flags[flag] += count
-            for reason in kind.held_for:
-                self.reasons[reason] += count
-            if kind.approval_band is not None:
-                self.approval_bands[kind.approval_band] += count
-        self.total = self.stages.total()
-
-        # By stage, and by flag.
-        self.pressing: dict[str, list[Entry]] = defaultdict(list)
-        self.overdue: list[Entry] = []
-        for entry in _pressing(census, who):
-            for trait in (entry.kind.stage, *entry.kind.flags):
-                self.pressing[trait].append(entry)
-            if entry.urgency is Urgency.KEYLESS and now - entry.status_since > KEY_OVERDUE_AFTER:
-                self.overdue.append(entry)
-
-    @cached_property
-    def groups(self) -> list[Group]:
-        groups: dict[tuple[str, str], Group] = {}
-        for kind, count in self._counts.items():
-            if kind.group:
-                named = kind.source, kind.group
-                group = groups[named] = groups.get(named) or Group(*named)
-                group.size += count
-                group.stages[kind.stage] += count
-                group.templates[kind.template] += count
-        return sorted(groups.values(), key=_unfinished_first)
+class Histogram(NamedTuple):
+    bounds: tuple[int, ...]
+    counts: list[int]
 
     @property
-    def median_band(self) -> int | None:
-        so_far = list(accumulate(self.approval_bands))
+    def median_bar(self) -> int | None:
+        so_far = list(accumulate(self.counts))
         return bisect_left(so_far, so_far[-1] / 2) if so_far[-1] else None
 
 
-def held_keys(census: Census, who: Principal) -> int:
-    return sum(kind.held_keys * count for kind, count in census.counts(who).items())
+def stages(db: Snapshot, who: Principal) -> Counter[Stage]:
+    totals: Counter[Stage] = Counter()
+    for (_, stage), count in counts.instances_by_stage(db, who).items():
+        totals[stage] += count
+    return totals
 
 
-def _pressing(census: Census, who: Principal) -> Iterator[Entry]:
-    first = takewhile(lambda entry: entry.urgency <= Urgency.KEYLESS, census.entries)
-    return (entry for entry in first if who.sees(entry.kind.project))
+def groups(db: Snapshot, who: Principal) -> list[Group]:
+    """Managed instance groups, the unfinished ones first."""
+    columns = Instance.group, Instance.source, Instance.template, Instance.stage
+    query = (
+        select(*columns, func.count())
+        .where(Instance.gone_at.is_(None), queries.seen_by(who, Instance.project))
+        .group_by(*columns)
+    )
+    found: dict[tuple[str, str], Group] = {}
+    for name, source, template, stage, count in db.session.execute(query):
+        if name:
+            group = found.setdefault((source, name), Group(source, name))
+            group.stages[stage] += count
+            group.templates[template] += count
+    return sorted(found.values(), key=lambda g: (g.ready == g.size, g.name, g.source))
 
 
-def _unfinished_first(group: Group) -> tuple[bool, str, str]:
-    return group.ready == group.size, group.name, group.source
+def approval_times(db: Snapshot, who: Principal) -> Histogram:
+    """From each VM's creation to the first approval of one of its keys."""
+    took = Instance.seconds_to_approval
+    below = [func.count().filter(took < bound) for bound in APPROVAL_BOUNDS]
+    query = select(*below, func.count(took))
+    query = query.where(Instance.gone_at.is_(None), queries.seen_by(who, Instance.project))
+    so_far = (0, *db.session.execute(query).one())
+    return Histogram(APPROVAL_BOUNDS, [upper - lower for lower, upper in pairwise(so_far)])

@@ -6,9 +6,7 @@ from contextlib import suppress
 from fastapi import Response
 
 from broker.dashboard import pages
-from broker.dashboard.queries import search
-from broker.dashboard.queries.counts import APPROVAL_BANDS
-from broker.dashboard.queries.summary import KEY_OVERDUE_AFTER, Overview
+from broker.dashboard.queries import attention, search, summary
 from broker.errors import Problem
 from broker.hooks import endpoints
 from broker.instances import sources, why
@@ -22,32 +20,29 @@ router = pages.router()
 @router.get("/")
 async def show_fleet(page: pages.Reading) -> Response:
     wanted = page.filters(search.Search)
-    found = search.find(page.census, page.who, wanted)
-    return page.show(
-        "fleet.html",
-        wanted=wanted,
-        found=found,
-        overview=Overview(page.census, page.who, page.runtime.database.clock()),
-        approval_bands=APPROVAL_BANDS,
-        overdue_after=KEY_OVERDUE_AFTER,
-        **await page.runtime.read(_details, page.who, wanted, found),
-    )
+    return await page.show("fleet.html", **await page.runtime.read(_load, page.who, wanted))
 
 
-def _details(
-    db: Snapshot, who: Principal, wanted: search.Search, found: search.Found
-) -> dict[str, object]:
+def _load(db: Snapshot, who: Principal, wanted: search.Search) -> dict[str, object]:
+    found = search.find(db, who, wanted)
+    shows_summary = not wanted.filters and found.page == 1
     return {
-        "vms": search.load(db, found.refs),
+        "wanted": wanted,
+        "found": found,
+        "absence": None if found.total else _why_absent(db, who, wanted.q),
+        "stages": summary.stages(db, who),
+        "troubled_vms": list(attention.find(db, who)),
         "sources": sources.describe(db, who),
         "masters": masters.describe(db, who),
         "endpoints": endpoints.describe(db, who) if who.scope.includes(Scope.ADMIN) else [],
-        "absence": None if found.total else _why_absent(db, who, wanted.q),
+        "shows_summary": shows_summary,
+        "groups": summary.groups(db, who) if shows_summary else None,
+        "approvals": summary.approval_times(db, who) if shows_summary else None,
     }
 
 
 def _why_absent(db: Snapshot, who: Principal, name: str) -> why.Link | None:
-    """A search for a VM that is not here is most likely the question why it is not."""
+    """Someone who searches for a name and finds nothing wants to know why that VM is missing."""
     if re.fullmatch(MINION_ID_PATTERN, name):
         with suppress(Problem):  # several have the name, and a filter hides them
             answer = why.explain_named(db, who, name)

@@ -16,7 +16,7 @@ PATH = "/vms/{project}/{zone}/{instance}"
 @router.get(PATH)
 async def show_instance(page: pages.Reading, address: AddressInPath) -> Response:
     known = await page.runtime.read(instance_page.load, page.who, address)
-    return page.show("instance.html", **known._asdict())
+    return await page.show("instance.html", **known._asdict())
 
 
 @router.post(f"{PATH}/refresh")

@@ -1,4 +1,4 @@
-"""Held keys, and deciding on them in two steps: what would happen, then the act."""
+"""Held keys, and deciding on them in two steps: a preview, then the action."""
 
 from itertools import groupby
 from typing import Annotated
@@ -38,44 +38,39 @@ class Decision(BaseModel):
 @router.get("/review")
 async def show_held_keys(page: pages.Reading) -> Response:
     wanted = page.filters(search.Search).model_copy(update={"held": True})
-    found = search.find(page.census, page.who, wanted)
-    return page.show(
-        "review.html",
-        wanted=wanted,
-        found=found,
-        vms=await page.runtime.read(search.load, found.refs),
-    )
+    found = await page.runtime.read(search.find, page.who, wanted)
+    return await page.show("review.html", wanted=wanted, found=found)
 
 
-@router.post("/review/{act}")
-async def confirm_act(
-    page: pages.Approving, act: Action, decision: Annotated[Decision, Form()]
+@router.post("/review/{action}")
+async def confirm_action(
+    page: pages.Approving, action: Action, decision: Annotated[Decision, Form()]
 ) -> Response:
     if not decision.key:
         return pages.go_to(decision.then, "Select at least one key first.")
     chosen = [choice.address for choice in decision.key]
-    previewed = await page.runtime.read(previews.preview, page.who, act, chosen)
-    return page.show("confirm.html", act=act, previewed=previewed, then=decision.then)
+    previewed = await page.runtime.read(previews.preview, page.who, action, chosen)
+    return await page.show("confirm.html", action=action, previewed=previewed, then=decision.then)
 
 
-@router.post("/review/{act}/confirmed")
-async def carry_out_act(
-    page: pages.Approving, act: Action, decision: Annotated[Decision, Form()]
+@router.post("/review/{action}/confirmed")
+async def carry_out_action(
+    page: pages.Approving, action: Action, decision: Annotated[Decision, Form()]
 ) -> Response:
     outcomes = []
     for waive, choices in groupby(decision.key, key=lambda choice: choice.waive):
         chosen = [choice.address for choice in choices]
-        outcomes += await actions.carry_out_many(page.runtime, page.who, act, chosen, waive)
+        outcomes += await actions.carry_out_many(page.runtime, page.who, action, chosen, waive)
     refused = [
         (instance_ref(outcome["project"], outcome["zone"], outcome["instance_id"]), outcome)
         for outcome in outcomes
         if not outcome["done"]
     ]
-    summary = f"{act.done} {counted(len(outcomes) - len(refused), 'key')}."
+    summary = f"{action.done} {counted(len(outcomes) - len(refused), 'key')}."
     if not refused:
         return pages.go_to(decision.then, summary)
     seen = [ref for ref, outcome in refused if page.who.sees(outcome["project"])]
     names = {vm.ref: vm.name for vm in await page.runtime.read(search.load, seen)}
-    return page.show(
+    return await page.show(
         "refused.html", summary=summary, refused=refused, names=names, then=decision.then
     )

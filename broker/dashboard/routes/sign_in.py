@@ -20,7 +20,7 @@ async def show_reference(request: Request) -> Response:
 
 @router.get("/favicon.ico")
 async def show_icon() -> Response:
-    """Browsers ask for this beside any answer that is no page, such as an attribute's value."""
+    """Browsers ask for this with any response that is not HTML, such as an attribute's value."""
     return pages.go_to("/static/icon.svg")
 
 
@@ -41,13 +41,13 @@ async def sign_in(
     if await authenticator.by_digest(token_digest) is None:
         refusal = "This token is unknown, expired or revoked."
         return pages.render(request, "sign_in.html", 403, then=then, refusal=refusal)
-    return _admit(request, await runtime.write(sessions.begin, token_digest), then)
+    return _start_session(request, await runtime.write(sessions.begin, token_digest), then)
 
 
 @router.get(sessions.LINK_PATH)
 async def sign_in_by_link(request: Request, runtime: TheRuntime, code: str = "") -> Response:
     try:
-        return _admit(request, await runtime.write(sessions.begin_by_link, code), "/")
+        return _start_session(request, await runtime.write(sessions.begin_by_link, code), "/")
     except Problem as spent:
         return pages.render(request, "sign_in.html", 403, then="/", refusal=spent.detail)
 
@@ -61,8 +61,8 @@ async def sign_out(request: Request, runtime: TheRuntime) -> Response:
     return response
 
 
-def _admit(request: Request, secret: str, then: str) -> Response:
-    # Behind a proxy that ends TLS, the browser's Origin still tells.
+def _start_session(request: Request, secret: str, then: str) -> Response:
+    # Behind a proxy that ends TLS, the browser's Origin header still shows https.
     over_tls = "https" in (request.url.scheme, request.headers.get("origin", "").partition(":")[0])
     response = pages.go_to(then)
     response.set_cookie(

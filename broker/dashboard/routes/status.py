@@ -15,7 +15,7 @@ router = pages.router()
 
 @router.get("/sources")
 async def show_sources(page: pages.Reading) -> Response:
-    return page.show(
+    return await page.show(
         "sources.html",
         sources=await page.runtime.read(sources.describe, page.who),
         masters=await page.runtime.read(masters.describe, page.who),
@@ -32,7 +32,7 @@ async def forget_master(page: pages.Administering, name: queries.MinionId) -> Re
 @router.get("/events")
 async def show_events(page: pages.Reading) -> Response:
     window = page.filters(timeline.Window)
-    return page.show(
+    return await page.show(
         "events.html",
         window=window,
         timeline=await page.runtime.read(timeline.read, page.who, window),

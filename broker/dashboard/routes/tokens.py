@@ -12,7 +12,7 @@ from broker.errors import Problem
 router = pages.router()
 
 
-class Typed(BaseModel):
+class FormValues(BaseModel):
     name: str = ""
     scope: str = "read"
     projects: list[str] = []
@@ -21,17 +21,19 @@ class Typed(BaseModel):
 
 @router.get("/tokens")
 async def show_tokens(page: pages.Administering) -> Response:
-    return await _listing(page, Typed(), None)
+    return await _listing(page, FormValues(), None)
 
 
 @router.post("/tokens")
-async def create_token(page: pages.Administering, typed: Annotated[Typed, Form()]) -> Response:
+async def create_token(page: pages.Administering, typed: Annotated[FormValues, Form()]) -> Response:
     try:
         new = pages.parse(tokens.NewToken, typed.model_dump())
         secret = await page.runtime.write(tokens.create, page.who, new)
     except Problem as refusal:
         return await _listing(page, typed, refusal)
-    return page.show("secret.html", what=f"The token {new.name}", secret=secret, then="/tokens")
+    return await page.show(
+        "secret.html", what=f"The token {new.name}", secret=secret, then="/tokens"
+    )
 
 
 @router.post("/tokens/{name}/revoke")
@@ -42,8 +44,8 @@ async def revoke_token(
     return pages.go_to("/tokens", f"Revoked {name}.")
 
 
-async def _listing(page: pages.PageRequest, typed: Typed, refusal: Problem | None) -> Response:
-    return page.show(
+async def _listing(page: pages.PageRequest, typed: FormValues, refusal: Problem | None) -> Response:
+    return await page.show(
         "tokens.html",
         refusal.status if refusal else 200,
         tokens=await page.runtime.read(tokens.describe, page.who),

@@ -19,7 +19,7 @@ router = pages.router()
 PATH = "/webhooks/{endpoint}"
 
 
-class Typed(BaseModel):
+class FormValues(BaseModel):
     url: str = ""
     description: str = ""
     types: list[str] = []
@@ -28,14 +28,14 @@ class Typed(BaseModel):
 
 @router.get("/webhooks")
 async def show_endpoints(page: pages.Administering) -> Response:
-    return await _listing(page, Typed(), None)
+    return await _listing(page, FormValues(), None)
 
 
 @router.post("/webhooks")
-async def add_endpoint(page: pages.Administering, typed: Annotated[Typed, Form()]) -> Response:
+async def add_endpoint(page: pages.Administering, typed: Annotated[FormValues, Form()]) -> Response:
     try:
         new = pages.parse(endpoints.NewEndpoint, typed.model_dump())
-        return _show_secret(page, await endpoints.create(page.runtime, page.who, new))
+        return await _show_secret(page, await endpoints.create(page.runtime, page.who, new))
     except Problem as refusal:
         return await _listing(page, typed, refusal)
 
@@ -43,7 +43,7 @@ async def add_endpoint(page: pages.Administering, typed: Annotated[Typed, Form()
 @router.get(PATH)
 async def show_endpoint(page: pages.Administering, endpoint: EndpointId) -> Response:
     wanted = page.filters(AttemptListing)
-    return page.show(
+    return await page.show(
         "webhook.html",
         endpoint=await page.runtime.read(endpoints.get, page.who, endpoint),
         attempts=await page.runtime.read(endpoints.attempt_log, page.who, endpoint, wanted),
@@ -54,8 +54,8 @@ async def show_endpoint(page: pages.Administering, endpoint: EndpointId) -> Resp
 @router.post(f"{PATH}/test")
 async def send_test(page: pages.Administering, endpoint: EndpointId) -> Response:
     attempt = await endpoints.send_test(page.runtime, page.who, endpoint)
-    notice = "The test event arrived." if attempt["ok"] else f"The test failed. {attempt['error']}"
-    return pages.go_to(f"/webhooks/{endpoint}", notice)
+    toast = "The test event arrived." if attempt["ok"] else f"The test failed. {attempt['error']}"
+    return pages.go_to(f"/webhooks/{endpoint}", toast)
 
 
 @router.post(f"{PATH}/replay")
@@ -80,7 +80,7 @@ async def resume(page: pages.Administering, endpoint: EndpointId) -> Response:
 
 @router.post(f"{PATH}/rotate")
 async def rotate(page: pages.Administering, endpoint: EndpointId) -> Response:
-    return _show_secret(page, await page.runtime.write(endpoints.rotate, page.who, endpoint))
+    return await _show_secret(page, await page.runtime.write(endpoints.rotate, page.who, endpoint))
 
 
 @router.post(f"{PATH}/delete")
@@ -89,13 +89,15 @@ async def delete(page: pages.Administering, endpoint: EndpointId) -> Response:
     return pages.go_to("/webhooks", "Deleted the endpoint.")
 
 
-def _show_secret(page: pages.PageRequest, endpoint: endpoints.WithSecret) -> Response:
+async def _show_secret(page: pages.PageRequest, endpoint: endpoints.WithSecret) -> Response:
     then = f"/webhooks/{endpoint['id']}"
-    return page.show("secret.html", what="The signing secret", secret=endpoint["secret"], then=then)
+    return await page.show(
+        "secret.html", what="The signing secret", secret=endpoint["secret"], then=then
+    )
 
 
-async def _listing(page: pages.PageRequest, typed: Typed, refusal: Problem | None) -> Response:
-    return page.show(
+async def _listing(page: pages.PageRequest, typed: FormValues, refusal: Problem | None) -> Response:
+    return await page.show(
         "webhooks.html",
         refusal.status if refusal else 200,
         endpoints=await page.runtime.read(endpoints.describe, page.who),

@@ -3,7 +3,7 @@
 import { refresh } from "./live.js";
 
 const TYPING_MS = 150;
-const NOTICE_MS = 6000;
+const TOAST_MS = 6000;
 
 function on(type, selector, handle) {
   document.addEventListener(type, (event) => {
@@ -12,18 +12,18 @@ function on(type, selector, handle) {
   });
 }
 
-// Notices
+// Toasts
 
-const notice = document.getElementById("notice");
+const toast = document.getElementById("toast");
 let fading;
 
 function tell(text) {
-  notice.textContent = text;
+  toast.textContent = text;
   clearTimeout(fading);
-  fading = setTimeout(() => notice.replaceChildren(), NOTICE_MS);
+  fading = setTimeout(() => toast.replaceChildren(), TOAST_MS);
 }
 
-if (notice.textContent) tell(notice.textContent);
+if (toast.textContent) tell(toast.textContent);
 
 // Filters apply as they are typed, and stay in the address.
 
@@ -61,7 +61,7 @@ on("click", "[data-copy]", async (button) => {
   }
 });
 
-// Asking before an act
+// Asking for confirmation
 
 on("submit", "[data-confirm]", (form, event) => {
   event.preventDefault();

@@ -4,7 +4,7 @@ import { morph } from "./morph.js";
 
 const EVERY_MS = 2000;
 const HIDDEN_EVERY_MS = 20000; // only the tab's title is seen
-const PATIENCE_MS = 8000;
+const TIMEOUT_MS = 8000;
 
 let timer;
 let latest = 0;
@@ -26,7 +26,7 @@ async function fetchPage() {
     const answer = await fetch(location.href, {
       headers: { "X-Live": "1" },
       redirect: "manual",
-      signal: AbortSignal.timeout(PATIENCE_MS),
+      signal: AbortSignal.timeout(TIMEOUT_MS),
     });
     if (answer.type === "opaqueredirect") return { trouble: "You are signed out; reload to sign in." };
     if (!answer.ok) return { trouble: `The broker answers ${answer.status}. Still trying.` };

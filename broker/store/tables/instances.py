@@ -8,6 +8,10 @@ from sqlalchemy.orm import Mapped, attribute_keyed_dict, mapped_column, relation
 from broker.model import STOPPED, Flag, KeyState, Revocation, Stage
 from broker.store.columns import AnyText, Base, index_where, unique_where
 
+# The list is not empty. A query must use these very words for the database to use their index.
+# With `<> '[]'`, PostgreSQL would expect most rows to match, and read the whole table.
+FLAGGED = """CAST(read_flags AS TEXT) LIKE '["%'"""
+
 
 def _instance_key() -> Mapped[str]:
     return mapped_column(ForeignKey("instances.ref", ondelete="CASCADE"), primary_key=True)
@@ -20,6 +24,19 @@ class Instance(Base):
         # Partial, or SQLite would take `gone_at IS NULL` for the narrowest way into every query.
         index_where(
             "existing_instances", "gone_at IS NULL", "source", "stage", "project", "gone_at"
+        ),
+        index_where("unready_instances", "stage <> 'ready'", "stage"),
+        index_where("flagged_instances", FLAGGED, "ref"),
+        # These two hold all that the dashboard's charts and its list read, so it skips the table.
+        index_where(
+            "instances_for_charts",
+            "gone_at IS NULL",
+            *("group", "source", "template", "stage", "seconds_to_approval", "project", "gone_at"),
+        ),
+        index_where(
+            "instances_for_sorting",
+            "gone_at IS NULL",
+            *("ref", "name", "stage", "status", "project", "gone_at"),
         ),
         index_where("gone_instances", "gone_at IS NOT NULL", "gone_at"),
     )
@@ -52,6 +69,8 @@ class Instance(Base):
     selected: Mapped[bool]
     source_flag: Mapped[Flag | None]
     stage: Mapped[Stage]
+    # From its creation to the first approval of one of its keys.
+    seconds_to_approval: Mapped[float | None]
 
     # How reading it goes.
     read_at: Mapped[datetime | None]
