@@ -62,6 +62,8 @@ def _exercise(broker: Broker, scope: Scope, examples: int) -> tuple[int, list[st
             send()
         except (Exception, BaseExceptionGroup) as fault:
             faults.append(f"{operation.label} as {scope}: {fault!r:.600}")
+    if not sent:
+        faults.append(f"no request was generated as {scope}")
     return sent, faults
 
 

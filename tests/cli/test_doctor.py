@@ -42,7 +42,7 @@ def test_each_missing_permission_is_named(doctor, boot, cloud, method):
     assert f"account compute.instances.{method.replace('aggregatedL', 'l')} in {PROJECT}" in fault
 
 
-def test_vms_with_attributes_off_come_with_their_cure(doctor, boot):
+def test_vms_with_attributes_off_come_with_their_fix(doctor, boot):
     for number in range(12):
         boot(f"off-{number}", guest_attributes=False)
     first, *_, rest = faults(doctor())
@@ -84,7 +84,9 @@ def test_the_report_only_reads_in_few_calls_and_names_nothing(doctor, report, bo
 def test_the_report_sees_each_switch_either_way(report, boot, cloud):
     boot("a-blank", labels=LABELS | {"on-call": ""})
     boot(attributes={"app/key": "value", "app/empty": ""})
-    for switch in report().keys() & SWITCHES.keys() - {"pages"}:
+    switches = report().keys() & SWITCHES.keys() - {"pages"}
+    assert {"empty_value", "empty_label_filter"} <= switches
+    for switch in switches:
         default, other = SWITCHES[switch]
         cloud.configure(**{switch: other})
         assert report()[switch]["seen"] == other

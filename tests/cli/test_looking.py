@@ -92,7 +92,7 @@ def test_any_text_is_made_printable_and_printable_text_is_left_alone(text):
     assert (terminal.safe(text) == text) == text.isprintable()
 
 
-def test_why_gives_the_command_that_mends_the_first_broken_link(cli, minion):
+def test_why_gives_the_command_that_fixes_the_first_broken_link(cli, minion):
     minion("old", age_seconds=86_400)
     chain = cli("why", "old").ok()
     assert re.findall(r"(?m)^broken +(\w+)", chain) == ["approved"]

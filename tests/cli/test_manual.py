@@ -49,7 +49,9 @@ def test_the_manuals_commands_work(
         "postgresql://broker@db.internal/broker": f"'{postgres.new_database()}'",
     }
     variables = {**WITH_BROKER_ON_PATH, "BROKER_COMPUTE__ENDPOINT": cloud.url, "BROKER_PORT": "0"}
-    for line in "".join(re.findall(r"(?s)```sh\n(.*?)```", MANUAL)).splitlines():
+    lines = "".join(re.findall(r"(?s)```sh\n(.*?)```", MANUAL)).splitlines()
+    assert "broker --version" in lines
+    for line in lines:
         for example, real in stand_ins.items():
             line = line.replace(example, real)
         printed = run_in_shell(line, **variables)
@@ -59,6 +61,7 @@ def test_the_manuals_commands_work(
 
 def test_the_manual_has_every_command_and_exit_code():
     context = click.Context(app.broker)
+    assert "serve" in app.broker.list_commands(context)
     for name in app.broker.list_commands(context):
         for verb in getattr(app.broker.get_command(context, name), "commands", [""]):
             assert f"broker {name} {verb}".strip() in MANUAL

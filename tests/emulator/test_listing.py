@@ -160,7 +160,7 @@ def test_a_mask_drops_whatever_it_does_not_name(api, cloud, project, how):
     assert page["items"].pop("zones/europe-west1-c") == {
         "instances": [{"name": "vm-0", "disks": [{"boot": True}]}]
     }
-    assert not any(page["items"].values())
+    assert set(map(len, page["items"].values())) == {0}
 
 
 def test_each_change_shows_in_the_next_listing_with_a_new_fingerprint(api, cloud, vm):

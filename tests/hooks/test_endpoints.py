@@ -1,6 +1,6 @@
 """What operators can do to endpoints, and what tokens can see of them."""
 
-from broker.hooks import attempts, endpoints
+from broker.hooks import attempts
 from broker.runtime import pruning
 from tests.hooks.endpoints import DATABASES, OTHER, TWO_PROJECTS, Hook, prune
 from tests.support.broker import PROJECT, on_both_databases
@@ -140,9 +140,8 @@ def test_every_route_needs_the_admin_scope(broker, receiver):
     assert statuses == [403] * 10
 
 
-def test_bad_input_is_refused_and_stores_nothing(broker, receiver, monkeypatch):
-    monkeypatch.setattr(endpoints, "MAX_ENDPOINTS", 1)
-    hook = Hook(broker, receiver.url)
+def test_bad_input_is_refused_and_stores_nothing(broker, receiver):
+    hook, *_ = [Hook(broker, receiver.url) for _ in range(200)]
     for fields, code in [
         ({"types": ["key.aproved"]}, "invalid_request"),
         ({"type": "key.approved"}, "invalid_request"),
@@ -154,4 +153,4 @@ def test_bad_input_is_refused_and_stores_nothing(broker, receiver, monkeypatch):
         refusal = broker.http.post("/v1/webhooks", json={"url": receiver.url, **fields})
         assert refusal.json()["code"] == code
     assert hook.do("replay", 422, after=-1)["code"] == "invalid_request"
-    assert len(broker.get("/v1/webhooks")["webhooks"]) == 1
+    assert len(broker.get("/v1/webhooks")["webhooks"]) == 200

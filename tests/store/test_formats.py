@@ -21,11 +21,12 @@ from tests.store.samples import AWKWARD, FORMATS, KEY_STATES
 SAMPLES = sorted(FORMATS.glob("*.sqlite"))
 
 
-def test_the_newest_format_has_a_sample():
+def test_every_format_has_a_sample():
     config = Config()
     config.set_main_option("script_location", "broker:migrations")
-    newest = ScriptDirectory.from_config(config).get_current_head()
-    assert FORMATS / f"{newest}.sqlite" in SAMPLES, "run `python -m tests.store.samples`"
+    formats = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
+    assert {"0001", "0002"} < formats
+    assert formats == {sample.stem for sample in SAMPLES}, "run `python -m tests.store.samples`"
 
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.stem)

@@ -21,14 +21,14 @@ class Table:
         with self.database.write() as tx:
             return change(tx, *arguments)
 
-    def renew(self, holder, jobs, handovers=None):
-        claims = self.do(leases.renew, holder, jobs, handovers or {})
+    def renew(self, replica, jobs, handovers=None):
+        claims = self.do(leases.renew, replica, jobs, handovers or {})
         return {claim.name: claim for claim in claims}
 
     def settle(self, **offers):
         for _ in range(4):
             self.now += timedelta(seconds=2)
-            held = {holder: set(self.renew(holder, jobs)) for holder, jobs in offers.items()}
+            held = {replica: set(self.renew(replica, jobs)) for replica, jobs in offers.items()}
         return held
 
 
@@ -52,7 +52,7 @@ def test_a_project_goes_to_the_only_replica_that_knows_it(table):
     assert table.do(leases.offered) == {A, B, C}
 
 
-def test_a_lapsed_holder_is_fenced_and_its_spending_handed_over(table):
+def test_a_lapsed_replica_is_fenced_and_its_spending_handed_over(table):
     stale = table.renew("one", [A])[A]
     table.renew("one", [A], {A: {"spent": 5}})
     assert table.renew("two", [A]) == {}

@@ -59,6 +59,7 @@ def test_a_backup_taken_under_churn_is_one_moment(broker, cloud, tmp_path):
             events = db.session.execute(select(Event).order_by(Event.revision)).scalars().all()
             assert [event.revision for event in events] == list(range(1, db.revision + 1))
             discovered = {event.ref for event in events if event.type == "instance.discovered"}
+            assert discovered
             assert discovered == set(db.session.scalars(select(Instance.ref)))
 
 

@@ -131,7 +131,7 @@ def test_a_shell_script_saved_with_crlf_is_warned_of_at_the_plan(module, script,
 
 
 @pytest.mark.parametrize(
-    ("variables", "cure"),
+    ("variables", "fix"),
     [
         ({"labels": {"Salt": "minion"}}, "lower-case"),
         ({"metadata": {"startup-script": "true"}}, "module's own variables"),
@@ -151,8 +151,8 @@ def test_a_shell_script_saved_with_crlf_is_warned_of_at_the_plan(module, script,
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_bad_input_is_refused_with_the_cure(module, refusal, variables, cure):
-    assert cure in refusal(module, "plan", **variables)
+def test_bad_input_is_refused_with_the_fix(module, refusal, variables, fix):
+    assert fix in refusal(module, "plan", **variables)
 
 
 def test_a_script_of_the_largest_size_is_taken(module):

@@ -32,6 +32,7 @@ def test_the_sources_are_formatted(workspace):
 def test_a_modules_page_names_every_variable_and_output(module):
     source = "".join(file.read_text() for file in module.glob("*.tf"))
     names = re.findall(r'^(?:variable|output) "(\w+)"', source, re.MULTILINE)
+    assert names
     assert [name for name in names if f"`{name}`" not in PAGES[module]] == []
 
 

@@ -237,7 +237,7 @@ def test_a_wrong_token_or_address_is_explained_and_stray_blanks_are_not_wrong(
 
 
 @pytest.mark.parametrize(
-    ("variables", "cure"),
+    ("variables", "fix"),
     [
         ({"url": "broker:8080"}, "https://HOST"),
         ({"url": "http://me:secret@127.0.0.1:9"}, "without a password"),
@@ -253,10 +253,10 @@ def test_a_wrong_token_or_address_is_explained_and_stray_blanks_are_not_wrong(
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_bad_input_is_refused_with_the_cure(workspace, refusal, broker_down, variables, cure):
+def test_bad_input_is_refused_with_the_fix(workspace, refusal, broker_down, variables, fix):
     instance = {"project": "p", "zone": "z", "name": "n"}
     good = {"url": broker_down, "token": "t", "wait_for": "key", "instance": instance}
-    assert cure in refusal(workspace("modules/wait"), "plan", **good | variables)
+    assert fix in refusal(workspace("modules/wait"), "plan", **good | variables)
 
 
 def test_an_authoritys_certificate_is_read_as_windows_saves_it(
