@@ -1,5 +1,5 @@
 # Prometheus alert rules, for a scrape job called bootstrap-broker. See docs/monitoring.md.
-# Replicas report the same figures, so `without (instance)` makes one alert of them.
+# Replicas report the same figures, so `without (instance)` merges their alerts into one.
 groups:
   - name: bootstrap-broker
     rules:
@@ -17,7 +17,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Calls to Compute fail for {{ $labels.source }}.
-          action: /v1/sources names the fault and its cure.
+          action: /v1/sources names the fault and how to fix it.
 
       - alert: BrokerSourceStale
         expr: >-
@@ -61,7 +61,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Most new VMs of {{ $labels.source }} take over 10 minutes to be approved.
-          action: Check how long they take to publish a key, and the budget.
+          action: Check how long they take to publish a key, and whether the call budget is used up.
 
       - alert: BrokerSuspectKey
         expr: >-
@@ -117,7 +117,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The master {{ $labels.master }} won't install some approved keys.
-          action: /v1/masters lists them, each with its cure.
+          action: /v1/masters lists them, each with its fix.
 
       - alert: BrokerWebhookBehind
         expr: >-
@@ -134,4 +134,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The endpoint {{ $labels.webhook }} is disabled.
-          action: Mend its receiver and resume it before its events are pruned, or delete it.
+          action: Fix its receiver and resume it before its events are pruned, or delete it.

@@ -1,4 +1,4 @@
-"""Finds the command that was asked for, and turns whatever goes wrong into one line."""
+"""Loads the command to run, and prints any error as one line."""
 
 import sys
 from importlib import import_module

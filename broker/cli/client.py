@@ -81,7 +81,7 @@ class Client:
 
 
 def segment(text: str) -> str:
-    """Text that stays one part of a path."""
+    """Escapes text for use as one segment of a URL's path."""
     return quote(text, safe="", errors="replace")
 
 
@@ -125,7 +125,7 @@ def _broker_url() -> SplitResult:
         shaped = re.fullmatch(rf"(?ai)https?://({host})(:\d+)?(/[\w.~/-]*)?", text)
         if not shaped or url.port == 0:
             raise ValueError
-    except ValueError:  # The text is not repeated, as it may hold a password.
+    except ValueError:  # The error doesn't quote the text, as it may hold a password.
         message = "BROKER_URL must look like https://broker.internal:8080."
         raise Failure(Exit.USAGE, message) from None
     allowed = _variable("BROKER_ALLOW_PLAIN_HTTP").lower() in ("1", "true", "yes")
@@ -150,7 +150,7 @@ def _tls() -> ssl.SSLContext:
         return ssl.create_default_context()
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
-        # OpenSSL skips comments, but Python hands it nothing that is not ASCII.
+        # Python refuses non-ASCII text here, even in comments that OpenSSL would skip.
         context.load_verify_locations(cadata=re.sub(r"[^\n -~]", "", _file("BROKER_CA_FILE")))
     except (ssl.SSLError, ValueError):
         raise Failure(Exit.USAGE, "BROKER_CA_FILE must hold a certificate in PEM form.") from None

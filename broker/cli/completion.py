@@ -1,4 +1,4 @@
-"""Teaches a shell the commands, their options and the names of VMs."""
+"""Shell completion of commands, options and the names of VMs."""
 
 import click
 from click import shell_completion

@@ -1,4 +1,4 @@
-"""Commands that look after the database."""
+"""Commands that back up and copy the database."""
 
 import os
 from pathlib import Path
@@ -22,7 +22,7 @@ def missing_file(settings: "Settings") -> Path | None:
 
 
 def opened(config_file: Path | None, *, create: bool = False) -> "Database":
-    """Run in the wrong folder, a command would else work on a new, empty database unnoticed."""
+    """Without this check, a command run in the wrong folder would use a new, empty database."""
     from broker import config
     from broker.store.database import Database
 
@@ -44,7 +44,7 @@ def db() -> None:
 @click.argument("file", type=click.Path(path_type=Path))
 @options.config
 def backup(file: Path, config: Path | None) -> None:
-    """Save one moment of the database as a new SQLite file, even while serving.
+    """Save a snapshot of the database as a new SQLite file, even while serving.
 
     \b
     Example:

@@ -74,7 +74,7 @@ def demo(host: str, port: int | None) -> None:
     """Try the broker on an emulated fleet, with no Google account."""
     terminal.note("Starting the demo...")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that an early stop cleans up
-    # They are for a real broker, and would point this one at its database or its projects.
+    # These are meant for a real broker, and would point this one at its database or its projects.
     for variable in [name for name in os.environ if name.upper().startswith("BROKER_")]:
         del os.environ[variable]
 
@@ -147,7 +147,7 @@ def _play_master(url: str, token: str) -> None:
 
 
 def _greet(url: str, token: str, link: str, cloud: "Control") -> None:
-    """Once the VMs of the tour have published, so that each command works as soon as it shows."""
+    """Waits for the tour's VMs to publish, so that each command works as soon as it is shown."""
     import httpx
 
     from broker.emulator import demo
@@ -165,9 +165,9 @@ def _greet(url: str, token: str, link: str, cloud: "Control") -> None:
 
 
 def _path() -> str:
-    """After `make demo`, the command is in a .venv that no shell knows."""
+    """After `make demo`, the command is in a .venv that is not on the user's PATH."""
     command = Path(sys.argv[0]).absolute()
-    in_a_venv = (command.parent.parent / "pyvenv.cfg").exists()  # activated here, maybe not there
+    in_a_venv = (command.parent.parent / "pyvenv.cfg").exists()  # another shell may not activate it
     if shutil.which("broker") == str(command) and not in_a_venv:
         return ""
     return f'\n  export PATH={shlex.quote(str(command.parent))}:"$PATH"'

@@ -31,7 +31,7 @@ def doctor(
 ) -> None:
     """Check the settings, database, credentials, permissions and VMs.
 
-    Run it where the broker runs, and as its user. Each fault comes with its cure.
+    Run it where the broker runs, and as its user. It says how to fix each fault.
 
     \b
     Examples:

@@ -61,7 +61,7 @@ def _query(text: bytes) -> Record:
             raise _malformed(f"has the unknown key {typed!r}; it takes {', '.join(_PARAMETERS)}")
         if not isinstance(value, str | None):
             raise _malformed(f"must have a string for {typed!r}")
-        # Terraform's way to leave a variable unset is null or "". Only `equals` can mean "".
+        # Terraform sends null or "" for an unset variable. Only for `equals` is "" a value.
         if value is None or (name != "equals" and not (value := value.strip())):
             continue
         if word == "query_path" and "/" not in value:

@@ -45,7 +45,7 @@ class Exit(IntEnum):
 
 
 class Failure(Exception):
-    """Found by the command itself. What the broker refuses is a `Problem`."""
+    """An error that the command finds itself. An error from the broker is a `Problem`."""
 
     def __init__(self, code: Exit, message: str) -> None:
         super().__init__(message)

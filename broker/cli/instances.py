@@ -1,4 +1,4 @@
-"""Commands that show VMs: all of them, one of them, and what holds one up."""
+"""Commands that show VMs: the list, one VM, and why one is not ready."""
 
 import click
 
@@ -83,7 +83,7 @@ def get(vm: str, attribute: str | None, as_json: bool) -> None:
 @naming.vm
 @options.as_json
 def why(vm: str, as_json: bool) -> None:
-    """Say what keeps a VM from being ready, and how to mend it.
+    """Say what keeps a VM from being ready, and how to fix it.
 
     \b
     Examples:

@@ -17,7 +17,7 @@ def address(vm: Record) -> str:
 
 
 def path(vm: Record) -> str:
-    """By instance id, so that a successor of the same name is never the one acted on."""
+    """Uses the instance id, so that a newer VM of the same name is never affected."""
     return f"/instances/{vm['project']}/{vm['zone']}/{vm['instance_id']}"
 
 

@@ -51,7 +51,7 @@ sources = click.option("--source", "sources", multiple=True, help="Only this sou
 
 
 def list_if_alone(context: click.Context, listing: click.Command, as_json: bool) -> None:
-    """For a group that lists when it is given no command."""
+    """For a command group that runs `list` when it is given no subcommand."""
     if context.invoked_subcommand is None:
         listing.invoke(listing.make_context("list", ["--json"] if as_json else [], context))
     elif as_json:

@@ -93,7 +93,7 @@ def emulator(host: str, port: int, latency: float, limits: bool) -> None:
     It prints its URL, which is the broker's compute.endpoint.
     """
     stops = {signal.SIGINT, signal.SIGTERM}
-    signal.pthread_sigmask(signal.SIG_BLOCK, stops)  # before any thread starts, so for all
+    signal.pthread_sigmask(signal.SIG_BLOCK, stops)  # before any thread starts, so all inherit it
 
     from broker.emulator import GOOGLE_LIMITS, Emulator
 

@@ -12,7 +12,7 @@ from broker.cli.terminal import State
 def sources(as_json: bool) -> None:
     """Show each source's health, freshness and calls spent.
 
-    CALLS is the last minute's in the project's busiest region, and that region's budget.
+    CALLS shows the last minute's calls in the project's busiest region, and that region's budget.
     """
     answer = Client().get("/sources")
     if as_json:

@@ -37,12 +37,12 @@ def say(line: str = "") -> None:
 
 
 def note(line: str) -> None:
-    """For the person, so on standard error."""
+    """A message for the user. It goes to standard error, to stay out of pipes."""
     click.echo(safe(line), err=True)
 
 
 def show_json(document: object, indent: int | None = 2) -> None:
-    _write(json.dumps(document, indent=indent))  # all ASCII, so as safe as it is exact
+    _write(json.dumps(document, indent=indent))  # all ASCII, so it needs no further escaping
 
 
 def show_value(value: str | Mapping[str, str]) -> None:

@@ -21,9 +21,12 @@ def token() -> None:
 @token.command()
 @click.argument("name")
 @click.option(
-    "--scope", type=options.one_of(Scope), required=True, help="Each includes those before it."
+    "--scope",
+    type=options.one_of(Scope),
+    required=True,
+    help="Each scope includes those before it.",
 )
-@click.option("--project", "projects", multiple=True, help="Let it see only this. Repeatable.")
+@click.option("--project", "projects", multiple=True, help="Limit it to this project. Repeatable.")
 @click.option(
     "--expires",
     type=options.duration,

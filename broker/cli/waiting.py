@@ -32,8 +32,8 @@ LEAST_SECONDS = 1
     help="key, ready, NAMESPACE/KEY or NAMESPACE/.",
 )
 @click.option("--equals", help="The value that NAMESPACE/KEY must have.")
-@click.option("--instance-id", help="This very VM, never another of its name.")
-@click.option("--count", type=int, help="Wait for at least so many VMs, in place of one VM.")
+@click.option("--instance-id", help="Only the VM with this id, never another of its name.")
+@click.option("--count", type=int, help="Wait for at least this many VMs, in place of one VM.")
 @options.project
 @options.zone
 @options.labels
@@ -88,7 +88,7 @@ def hold(client: Client, query: Record) -> Record:
     deadline = began + min(timeout, _seconds_until(query))
 
     def left() -> float:
-        """For what the command does itself: looking for a name, and trying again."""
+        """The time limit for the command's own steps: looking up a name, and retrying."""
         return max(0, deadline - time.monotonic())
 
     if not _locate(client, query):
@@ -158,7 +158,7 @@ def _locate(client: Client, query: Record) -> bool:
 
 
 def _await_listing(client: Client, query: Record, left: Callable[[], float]) -> None:
-    # A wait on a made-up VM has the broker refuse a malformed query now, not when the time is up.
+    # Send the query with a made-up VM, so that a malformed one is refused now, not at the timeout.
     made_up = {"project": query.get("project") or "none", "zone": "none", "name": "none"}
     try:
         client.get("/wait", **query | made_up | {"timeout": 0})
@@ -178,7 +178,7 @@ def _await_listing(client: Client, query: Record, left: Callable[[], float]) -> 
 
 @contextmanager
 def _progress(client: Client, query: Record) -> Iterator[None]:
-    """Says who still lacks what. It asks with no timeout, which costs no call to Compute."""
+    """Shows which VMs are pending, and why. With a timeout of 0, it costs no call to Compute."""
     from rich.console import Console
     from rich.text import Text
 

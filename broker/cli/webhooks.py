@@ -1,4 +1,4 @@
-"""Looks after webhook endpoints."""
+"""Commands that manage webhook endpoints."""
 
 import click
 
@@ -60,7 +60,7 @@ def create(url: str, description: str | None, as_json: bool, **filters: tuple[st
 @_endpoint
 @options.as_json
 def rotate(endpoint: str, as_json: bool) -> None:
-    """Print a new secret. The last one signs too, for a day."""
+    """Print a new secret. For a day, events are also signed with the previous one."""
     rotated = Client().post(f"/webhooks/{endpoint}/rotate")
     _show_secret(rotated, f"The old secret signs too until {rotated['old_secret_until']}.", as_json)
 
@@ -86,7 +86,7 @@ def resume(endpoint: str, as_json: bool) -> None:
 @click.option("--after", type=int, required=True, metavar="REVISION", help="0 for all events.")
 @options.as_json
 def replay(endpoint: str, after: int, as_json: bool) -> None:
-    """Send the events after a revision, again or instead.
+    """Go on from a revision: an earlier one resends events, a later one skips them.
 
     \b
     Example:
@@ -107,7 +107,7 @@ def delete(endpoint: str) -> None:
 @_endpoint
 @options.as_json
 def test(endpoint: str, as_json: bool) -> None:
-    """Send a test event now. It exits with 1 if the endpoint doesn't take it."""
+    """Send a test event now. It exits with 1 if the endpoint doesn't accept it."""
     attempt = Client().post(f"/webhooks/{endpoint}/test")
     if not attempt["ok"]:
         raise Failure(Exit.FAILED, f"The test event was not delivered: {attempt['error']}")

@@ -1,6 +1,6 @@
 """The fleet of `broker demo`: some 30 VMs that boot, fail and churn, as real ones do.
 
-Each VM's life is a generator that yields the seconds until its next step; one thread plays all.
+Each VM's life is a generator that yields the seconds until its next step; one thread runs all.
 """
 
 import heapq
@@ -99,7 +99,7 @@ class DemoFleet:
             story = heapq.heappop(self._due)[2]
             try:
                 self._begin(story, next(story))
-            except (StopIteration, ControlError):  # a visitor may delete a VM in mid-story
+            except (StopIteration, ControlError):  # a visitor may delete a VM between its steps
                 continue
 
     def _populate(self) -> None:

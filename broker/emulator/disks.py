@@ -47,7 +47,7 @@ def delete(exchange: Exchange) -> str:
 def resolve(
     exchange: Exchange, request: bodies.AttachedDisk, vm_name: str, earlier: list[Disk]
 ) -> Disk:
-    """What a request to attach a disk would attach. A disk that it names must exist."""
+    """The disk that an attach request describes. If it names a disk, that must exist."""
     disk = request.as_disk(vm_name, earlier)
     if not request.source:
         return disk

@@ -5,7 +5,7 @@ from typing import Any
 
 
 class Refusal(Exception):
-    """The Compute API sends `body()`; the metadata server and the control API, the message."""
+    """The Compute API sends `body()`. The metadata server and control API send the message."""
 
     def __init__(
         self, status: int, reason: str, message: str, domain: str = "global", **extra: Any

@@ -1,6 +1,6 @@
 """Signs ID tokens and Identity-Aware Proxy assertions, and serves the keys that verify them.
 
-The keys are made on first use and die with the emulator.
+The keys are made on first use and are lost when the emulator stops.
 """
 
 import base64

@@ -21,7 +21,7 @@ from broker.emulator.resources import API, Json, instance_resource, present
 MAX_RESULTS = 500
 MASKS_CACHED = 3
 PARTIAL_BY_DEFAULT_SINCE = "2026-09-01"
-# A real listing names every zone, most of them empty. These stand for the rest.
+# A real listing names every zone, most of them empty. These few represent the empty ones.
 ALWAYS_LISTED = {"asia-east1-a", "europe-west1-b", "us-central1-a"}
 
 

@@ -93,7 +93,7 @@ class _Server(uvicorn.Server):
 
 
 class _Protocol(HttpToolsProtocol):
-    """Adds the two things that ASGI can't say: cutting a connection, and answering CONNECT."""
+    """Adds the two things that ASGI can't do: cutting a connection, and answering CONNECT."""
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
