@@ -34,4 +34,6 @@ def test_the_terraform_recipe_is_the_one_that_the_tests_use():
 def test_every_switch_is_listed_with_its_values():
     rows = re.findall(r"^\| `(\w+)` \| (.*?) \|", MANUAL.partition("## Switches")[2], re.M)
     assert rows
-    assert {name: tuple(re.findall(r"\w+", values)) for name, values in rows} == SWITCHES
+    assert dict(rows) == {
+        name: ", ".join(f"`{value}`" for value in values) for name, values in SWITCHES.items()
+    }
