@@ -21,10 +21,7 @@ def token() -> None:
 @token.command()
 @click.argument("name")
 @click.option(
-    "--scope",
-    type=options.one_of(Scope),
-    required=True,
-    help="Each scope includes those before it.",
+    "--scope", type=options.one_of(Scope), required=True, help="Each includes those before it."
 )
 @click.option("--project", "projects", multiple=True, help="Limit it to this project. Repeatable.")
 @click.option(
