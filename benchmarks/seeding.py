@@ -121,6 +121,6 @@ async def _list(settings: Settings, project: str, labels: dict[str, str]) -> lis
     compute, found, token = Compute(settings.compute), [], ""
     while True:
         page = await compute.list_page(project, labels, token, detailed=True)
-        found += [vm.facts for vm in page.instances]
+        found += page.facts
         if not (token := page.next_token):
             return found

@@ -1,4 +1,4 @@
-"""One story of a small fleet, told under each behaviour of Compute that we could not verify."""
+"""Takes a small fleet through its life, under each behaviour of Compute that is unverified."""
 
 import tempfile
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from tests.support.broker import (
 )
 
 
-def story(**switches: str) -> None:
+def scenario(**switches: str) -> None:
     """Raises unless it ends as it should."""
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -84,16 +84,19 @@ def story(**switches: str) -> None:
         assert revoked == {huge.instance_id, member.instance_id} - {repaired.instance_id}
 
 
-def run(quick: bool) -> Iterator[Result]:
+def combinations(quick: bool) -> list[dict[str, str]]:
     if quick:  # every value of every switch, but many at a time
         longest = max(map(len, SWITCHES.values()))
-        settings = [{name: v[n % len(v)] for name, v in SWITCHES.items()} for n in range(longest)]
-    else:
-        settings = [{}, *({name: value} for name, v in SWITCHES.items() for value in v[1:])]
+        return [{name: v[n % len(v)] for name, v in SWITCHES.items()} for n in range(longest)]
+    return [{}, *({name: value} for name, v in SWITCHES.items() for value in v[1:])]
+
+
+def run(quick: bool) -> Iterator[Result]:
+    settings = combinations(quick)
     differing = []
     for switches in settings:
         try:
-            story(**switches)
+            scenario(**switches)
         except AssertionError as error:
             differing.append(f"{switches}: {error}")
     seen = "; ".join(differing) or f"the same results in {len(settings)} runs"

@@ -14,9 +14,10 @@ import requests
 from broker.config import Settings, Source
 from broker.emulator import SWITCHES
 from broker.errors import CannotStart
+from broker.instances.facts import Facts
 from broker.model import RUNNING
 from broker.pollers.compute import CALL_SECONDS, Compute, ComputeError, NoSuchInstance, Oversized
-from broker.pollers.replies import Listed, Page
+from broker.pollers.replies import Page
 
 T = TypeVar("T")
 
@@ -92,7 +93,7 @@ class _Trial:
             return
 
     def _keep(self, reply: requests.Response, **_: object) -> None:
-        self._reply = reply
+        self._reply, _body = reply, reply.content  # read now, or the adapter would use it up
 
     async def _attempt(self, behaviour: str, call: Awaitable[T]) -> T | None:
         try:
@@ -110,7 +111,7 @@ class _Trial:
         listing = self._compute.list_page(self._source.project, labels, "", detailed=detailed)
         return await self._attempt(behaviour, listing)
 
-    async def _listings(self) -> list[Listed]:
+    async def _listings(self) -> list[Facts]:
         labels = self._source.labels
         brief = await self._list("brief_listing", labels, detailed=False)
         if brief:
@@ -118,26 +119,26 @@ class _Trial:
             self.seen["field_mask"] = "honoured" if masked else "ignored"
             if brief.next_token:
                 sizes = {0: "some_empty", 500: "full"}
-                self.seen["pages"] = sizes.get(len(brief.instances), "short")
+                self.seen["pages"] = sizes.get(len(brief.vms), "short")
         page = await self._list("detailed_listing", labels, detailed=True)
-        if page and page.instances:
-            fit = all(vm.facts and self._source.selects(vm.facts.labels) for vm in page.instances)
+        if page and page.facts:
+            fit = all(self._source.selects(vm.labels) for vm in page.facts)
             self.seen["label_filter"] = "honoured" if fit else "ignored"
             wider = await self._list("any_value_filter", dict.fromkeys(labels, "*"), detailed=False)
             if wider:
-                self.seen["any_value_filter"] = "honoured" if wider.instances else "finds nothing"
-            await self._empty_label(page.instances)
-        return page.instances if page else []
+                self.seen["any_value_filter"] = "honoured" if wider.vms else "finds nothing"
+            await self._empty_label(page.facts)
+        return page.facts if page else []
 
-    async def _empty_label(self, vms: list[Listed]) -> None:
-        labels = (label for vm in vms if vm.facts for label in vm.facts.labels.items())
+    async def _empty_label(self, vms: list[Facts]) -> None:
+        labels = (label for vm in vms for label in vm.labels.items())
         key = next((key for key, value in labels if not value), None)
         if key and (page := await self._list("empty_label_filter", {key: "*"}, detailed=True)):
-            matched = any(vm.facts and vm.facts.labels.get(key) == "" for vm in page.instances)
+            matched = any(vm.labels.get(key) == "" for vm in page.facts)
             unsure = "not seen" if page.next_token else "missed"
             self.seen["empty_label_filter"] = "matched" if matched else unsure
 
-    async def _lookups(self, vm: Listed) -> None:
+    async def _lookups(self, vm: Facts) -> None:
         for behaviour, handle, if_found, if_not in (
             ("get_by_id", vm.instance_id, "found", "not_found"),
             ("missing_instance", ABSENT, "found", "recognised"),
@@ -147,7 +148,7 @@ class _Trial:
             if self.seen[behaviour] == "accepted":
                 self.seen[behaviour] = if_found if found else if_not
 
-    async def _reads(self, vm: Listed, path: str) -> None:
+    async def _reads(self, vm: Facts, path: str) -> None:
         """Goes on from a read of everything, which found `path`."""
         first = self._reply
         self.seen["etag_header"] = "sent" if "ETag" in first.headers else "absent"
@@ -173,7 +174,6 @@ class _Trial:
                     self._compute.session.get,
                     f"{instances}/{handle}/getGuestAttributes",
                     params={"queryPath": query},
-                    headers={"x-goog-api-version": first.request.headers.get("x-goog-api-version")},
                     timeout=CALL_SECONDS,
                 )
                 self.seen[behaviour] = _outcome(reply, behaviour)

@@ -14,7 +14,6 @@ from broker.instances import why
 from broker.instances.facts import Facts
 from broker.model import RUNNING, STATUS_ATTRIBUTE
 from broker.pollers.compute import Compute, ComputeError, NoSuchInstance, Oversized
-from broker.pollers.replies import Listed
 from broker.store.database import Database
 
 # The broker's quota is spent here too, so a huge fleet is sampled.
@@ -81,11 +80,9 @@ def _database(settings: Settings) -> Finding:
 
 async def _source(compute: Compute, settings: Settings, source: Source) -> AsyncIterator[Finding]:
     try:
-        listed, unreachable, whole = await _list(compute, source)
+        vms, unreachable, whole = await _list(compute, source)
         # The permissions are the project's, so any VM will do to try them.
-        samples = (
-            listed or (await compute.list_page(source.project, {}, "", detailed=False)).instances
-        )
+        samples = vms or (await compute.list_page(source.project, {}, "", detailed=True)).facts
     except ComputeError as error:
         yield Finding("fault", source.name, error.fault.detail)
         return
@@ -99,26 +96,25 @@ async def _source(compute: Compute, settings: Settings, source: Source) -> Async
     else:
         detail = "There is no VM to try .get and .getGuestAttributes on. Create one, and try again."
         yield Finding("warning", source.name, detail)
-    vms = [vm.facts for vm in listed if vm.facts]
     own = [vm for vm in vms if settings.source_for(vm.project, vm.labels) is source]
     for finding in _vms(source, own, whole):
         yield finding
 
 
-async def _list(compute: Compute, source: Source) -> tuple[list[Listed], set[str], bool]:
-    listed: list[Listed] = []
+async def _list(compute: Compute, source: Source) -> tuple[list[Facts], set[str], bool]:
+    listed: list[Facts] = []
     unreachable: set[str] = set()
     token = ""
     for _ in range(MAX_PAGES):
         page = await compute.list_page(source.project, source.labels, token, detailed=True)
-        listed += page.instances
+        listed += page.facts
         unreachable |= page.unreachable
         if not (token := page.next_token):
             break
     return listed, unreachable, not token
 
 
-async def _permission(compute: Compute, source: Source, vm: Listed, method: str) -> Finding:
+async def _permission(compute: Compute, source: Source, vm: Facts, method: str) -> Finding:
     try:
         if method == "get":
             await compute.get(source.project, vm.zone, vm.name)

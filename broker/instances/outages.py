@@ -1,4 +1,4 @@
-"""Keeps count of the time in which the broker couldn't poll, so that it makes no key late."""
+"""Records when the broker couldn't poll. That time doesn't count towards `too_late`."""
 
 from datetime import datetime, timedelta
 
@@ -13,7 +13,7 @@ def add(tx: Transaction, source: str, extent: str, began_at: datetime) -> None:
 
 
 def is_gap(db: Snapshot, listed_at: datetime, until: datetime) -> bool:
-    """Whether listings stood further apart than a working broker leaves them."""
+    """Whether more time passed without a listing than a working broker would let pass."""
     return until - listed_at > timedelta(seconds=2 * db.settings.compute.list_seconds)
 
 

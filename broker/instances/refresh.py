@@ -1,4 +1,4 @@
-"""Asks the poller to read one VM now."""
+"""Refresh requests, which have the poller read one VM now."""
 
 import re
 import uuid
@@ -29,7 +29,7 @@ class Refresher:
         )
 
     async def by_minion_id(self, who: Principal, minion_id: str) -> None:
-        """Anyone can knock at a master under any id, so only a VM that still needs a key counts."""
+        """Anyone can try to sign in under any id, so only a VM that still lacks a key is read."""
         if not re.fullmatch(MINION_ID_PATTERN, minion_id):
             return
         for project, zone, name in await self._runtime.read(_lacking_a_key, minion_id):

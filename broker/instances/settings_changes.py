@@ -20,7 +20,7 @@ async def close_removed_projects(lease: HeldLease) -> None:
 
 
 async def apply_settings(lease: HeldLease, project: str) -> None:
-    """Place and judge a project's VMs again, after a change to the sources."""
+    """Assign each of a project's VMs to its source again, and review its keys."""
     for refs in queries.chunks(await lease.runtime.read(_existing, project)):
         await lease.write(observations.record, [observations.Observation(ref) for ref in refs])
 

@@ -1,4 +1,4 @@
-"""What pollers record of sources. Calls fail by project, so its sources stand and fall together."""
+"""Records how polling goes. Calls are made for a project, so all its sources have one health."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from broker.store.transaction import Snapshot, Transaction
 
 
 def open_project(tx: Transaction, project: str) -> tuple[bool, dict[str, Fault]]:
-    """Returns whether the settings have changed since `settle_project`, and the standing faults."""
+    """Give each source a row. Returns whether the settings are new to them, and their faults."""
     names = [source.name for source in tx.settings.sources if source.project == project]
     mine, named = SourceHealth.project == project, SourceHealth.name.in_(names)
     tx.session.execute(delete(SourceHealth).where((mine & ~named) | (named & ~mine)))
@@ -31,6 +31,7 @@ def open_project(tx: Transaction, project: str) -> tuple[bool, dict[str, Fault]]
 
 
 def settle_project(tx: Transaction, project: str) -> None:
+    """Note that the present settings have been applied to all of the project's VMs."""
     for row in _rows(tx, project):
         row.settings_digest = _digest(tx.settings)
 

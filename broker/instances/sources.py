@@ -17,11 +17,13 @@ from broker.store.transaction import Snapshot, iso
 
 STALE_AFTER = timedelta(minutes=1)
 
+Health = Literal["starting", "ok", "degraded", "stale", "failing"]
+
 
 class SourceFault(TypedDict):
     call: Annotated[str, Field(examples=["list"])]
     code: Annotated[str, Field(examples=["permission_denied"])]
-    detail: Annotated[str, Field(description="What is wrong, and how to mend it.")]
+    detail: Annotated[str, Field(description="What is wrong, and how to fix it.")]
     lasting: bool
 
 
@@ -42,13 +44,13 @@ class SourceView(TypedDict):
     project: Annotated[str, Field(examples=["acme-prod"])]
     labels: dict[str, str]
     service_accounts: list[str]
-    health: Literal["starting", "ok", "degraded", "stale", "failing"]
+    health: Health
     faults: list[SourceFault]
     failing_since: Time | None
     unreachable_zones: list[str]
     listed_at: Time | None
     instances: int
-    polled_by: Annotated[str | None, Field(description="The replica that holds the project.")]
+    polled_by: Annotated[str | None, Field(description="The replica that polls the project.")]
     calls_per_minute: Annotated[int, Field(description="The budget of each region.")]
     calls: Annotated[dict[str, Spending], Field(description="The project's calls, by region.")]
 
@@ -82,9 +84,7 @@ def describe(db: Snapshot, who: Principal) -> list[SourceView]:
     return described
 
 
-def _health(
-    db: Snapshot, row: SourceHealth
-) -> Literal["starting", "ok", "degraded", "stale", "failing"]:
+def _health(db: Snapshot, row: SourceHealth) -> Health:
     if row.faults:
         return "failing"
     if row.listed_at is None:

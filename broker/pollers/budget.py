@@ -1,4 +1,4 @@
-"""When the next call may be made. Pure: every method is told the time."""
+"""Says when a region's next call may be made. It does no I/O, and is told the time."""
 
 import math
 from collections import Counter, deque
@@ -12,18 +12,18 @@ WINDOW_MINUTES = 61 / 60
 HISTORY_SECONDS = 3600
 
 
-class Tier(IntEnum):
+class Priority(IntEnum):
     """The order in which calls are served."""
 
-    PROMPT = 1
-    KEYLESS = 2
-    BOOTING = 3
-    LACKING = 4
-    SETTLED = 5
+    REQUESTED = 1  # for a refresh request or a new wait
+    KEYLESS = 2  # a VM that is booting or waited for, and has no key yet
+    BOOTING = 3  # the same, once it has a key
+    AWAITED = 4  # a member that a wait for a fleet still needs
+    SETTLED = 5  # a VM that nobody expects to change
 
 
 class Meter:
-    """Counts calls both ways: in a sliding minute, and as a debt that drains at an even pace."""
+    """Counts the calls of the last minute, and how far they are ahead of an even pace."""
 
     def __init__(self, per_minute: float, minute: float) -> None:
         self.times: deque[float] = deque()
@@ -50,48 +50,48 @@ class Meter:
 class Budget:
     """The calls of one project and region.
 
-    Routine calls are paced and leave a tenth of the minute free, so a prompt finds room at once.
-    Settled VMs yield sooner still, which leaves a burst for VMs that boot together.
+    Routine calls are paced and leave a tenth of the minute free, so a requested one can go at once.
+    Reads of settled VMs stop sooner still, which leaves a burst for VMs that boot together.
     """
 
     def __init__(self, limit: int, minute: float) -> None:
         self._limit = limit
         self._minute = minute
         self._all = Meter(0.9 * limit, minute)
-        self._halves = {tier: Meter(limit / 2, minute) for tier in (Tier.PROMPT, Tier.SETTLED)}
+        self._halves = {p: Meter(limit / 2, minute) for p in (Priority.REQUESTED, Priority.SETTLED)}
         self._paused_until = -math.inf
         self._pause = 0.0
-        self._wary_until = -math.inf
+        self._holding_back_until = -math.inf
         self._by_minute: Counter[int] = Counter()
         self._assumed_at: float | None = None
         self._total = 0
         self._quota_errors = 0
 
-    def free_at(self, tier: Tier, now: float, *, others_due: bool = True) -> float:
+    def free_at(self, priority: Priority, now: float, *, others_due: bool = True) -> float:
         limit, every = self._limit, self._all
-        ceiling = 0.9 * limit if now < self._wary_until else limit
+        ceiling = 0.9 * limit if now < self._holding_back_until else limit
         routine = max(every.under(0.9 * ceiling), every.paced(limit / 10))
-        if tier is Tier.PROMPT:
-            half = self._halves[tier]
+        if priority is Priority.REQUESTED:
+            half = self._halves[priority]
             free = max(every.under(ceiling), half.under(limit / 2), half.paced(limit / 6))
             free = free if others_due else min(free, routine)
-        elif tier is Tier.SETTLED:
-            half = self._halves[tier]
+        elif priority is Priority.SETTLED:
+            half = self._halves[priority]
             yielding = max(every.under(0.75 * ceiling), every.paced(limit / 50))
             free = max(yielding, half.under(limit / 2), half.paced(limit / 100))
         else:
             free = routine
         return max(free, self._paused_until)
 
-    def spend(self, tier: Tier, now: float) -> None:
+    def spend(self, priority: Priority, now: float) -> None:
         self._all.add(now)
-        if tier in self._halves:
-            self._halves[tier].add(now)
+        if priority in self._halves:
+            self._halves[priority].add(now)
         self._by_minute[int(now // 60) * 60] += 1
         self._total += 1
 
     def slow_down(self, now: float) -> None:
-        """After a quota error. The quota is shared with other tools, and refills each minute."""
+        """Pause after a quota error. Other tools share the quota, which refills each minute."""
         self._quota_errors += 1
         if now >= self._paused_until:
             calm = now - self._paused_until > self._minute
@@ -113,19 +113,19 @@ class Budget:
         return sorted(Counter(map(math.ceil, self._made())).items())
 
     def inherit(self, spending: dict[str, Any], recent: list[list[int]], now: float) -> None:
-        """Take up where the last holder left off, which may be just after its last report."""
+        """Count the previous poller's calls. It may have made a few more, so hold back a minute."""
         for second, count in recent:
             self._all.times.extend([min(second, now)] * count)
             if second > now - self._minute:
-                self._wary_until = now + self._minute
+                self._holding_back_until = now + self._minute
         self._by_minute.update(dict(spending["by_minute"]))
         self._total, self._quota_errors = spending["total"], spending["quota_errors"]
 
     def assume_unreported(self, until: float) -> None:
-        """Count what a holder that died may have spent after its last report: both full bursts."""
+        """After a crash, assume that the previous poller made calls that it never recorded."""
         self._assumed_at, times = until, self._all.times
-        room = self._limit - sum(time > until - self._minute for time in times)
-        self._all.times = deque(sorted([*times, *[until] * min(room, self._limit // 3)]))
+        left = self._limit - sum(time > until - self._minute for time in times)
+        self._all.times = deque(sorted([*times, *[until] * min(left, self._limit // 3)]))
 
     def _made(self) -> list[float]:
         # Assumed calls are not handed on, or a few crashes in a row would stop all polling.

@@ -1,4 +1,4 @@
-"""Serves one region's calls in order, as fast as its budget allows."""
+"""Starts one region's calls, by priority and then by due time, as fast as its budget allows."""
 
 import asyncio
 import heapq
@@ -8,12 +8,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, NamedTuple
 
-from broker.pollers.budget import Budget, Tier
+from broker.pollers.budget import Budget, Priority
 
-# So that a zone which hangs keeps no other waiting.
+# Calls under way at once, so that a zone which hangs keeps no other waiting.
 MAX_CALLS_IN_A_ZONE = 32
 
-Call = Callable[[Tier], Coroutine[Any, Any, object]]
+Call = Callable[[Priority], Coroutine[Any, Any, object]]
 
 
 class _Entry(NamedTuple):
@@ -21,7 +21,7 @@ class _Entry(NamedTuple):
     serial: int
     key: Hashable
     zone: str
-    tier: Tier
+    priority: Priority
     call: Call
 
 
@@ -34,35 +34,36 @@ class CallQueue:
         self._may_call = may_call
         self._entries: dict[Hashable, _Entry] = {}
         # A replaced entry stays in its heap until it comes to the top.
-        self._heaps: defaultdict[tuple[Tier, str], list[_Entry]] = defaultdict(list)
+        self._heaps: defaultdict[tuple[Priority, str], list[_Entry]] = defaultdict(list)
         self._serials = itertools.count()
         self._in_flight: Counter[str] = Counter()
         self._changed = asyncio.Event()
 
-    def schedule(self, key: Hashable, zone: str, tier: Tier, due: float, call: Call) -> None:
+    def schedule(
+        self, key: Hashable, zone: str, priority: Priority, due: float, call: Call
+    ) -> None:
         """Replaces whatever was scheduled under `key`."""
         old = self._entries.get(key)
-        if old and old.tier is tier and (old.due == due or old.due <= due <= self._clock()):
+        if old and old.priority is priority and (old.due == due or old.due <= due <= self._clock()):
             return  # it keeps its place in the queue
-        self._entries[key] = entry = _Entry(due, next(self._serials), key, zone, tier, call)
-        heapq.heappush(self._heaps[tier, zone], entry)
+        self._entries[key] = entry = _Entry(due, next(self._serials), key, zone, priority, call)
+        heapq.heappush(self._heaps[priority, zone], entry)
         self._changed.set()
 
-    def advance(self, key: Hashable, zone: str, tier: Tier, due: float, call: Call) -> None:
+    def advance(self, key: Hashable, zone: str, priority: Priority, due: float, call: Call) -> None:
         """Like `schedule`, unless that would put off what is scheduled already."""
-        old = self._entries.get(key)
-        now = self._clock()
-        if old is None or (max(due, now), tier) < (max(old.due, now), old.tier):
-            self.schedule(key, zone, tier, due, call)
+        old, now = self._entries.get(key), self._clock()
+        if old is None or (max(due, now), priority) < (max(old.due, now), old.priority):
+            self.schedule(key, zone, priority, due, call)
 
-    async def turn(self, tier: Tier) -> None:
+    async def wait_for_slot(self, priority: Priority) -> None:
         """Wait until one call may be made, for a caller that makes it itself."""
         granted = asyncio.Event()
 
-        async def grant(_: Tier) -> None:
+        async def grant(_: Priority) -> None:
             granted.set()
 
-        self.schedule(granted, "", tier, self._clock(), grant)
+        self.schedule(granted, "", priority, self._clock(), grant)
         await granted.wait()
 
     def cancel(self, key: Hashable) -> None:
@@ -76,7 +77,7 @@ class CallQueue:
                 entry, start_at = self._next(now) if self._may_call() else (None, now + 0.1)
                 if entry:
                     del self._entries[entry.key]
-                    self.budget.spend(entry.tier, now)
+                    self.budget.spend(entry.priority, now)
                     self._in_flight[entry.zone] += 1
                     calls.create_task(self._make(entry))
                     await asyncio.sleep(0)
@@ -88,18 +89,18 @@ class CallQueue:
 
     async def _make(self, entry: _Entry) -> None:
         try:
-            await entry.call(entry.tier)
+            await entry.call(entry.priority)
         finally:
             self._in_flight[entry.zone] -= 1
             self._changed.set()
 
     def _next(self, now: float) -> tuple[_Entry | None, float]:
         """The call to make now, or else the time at which there may be one."""
-        heads = sorted(self._heads(), key=lambda entry: (entry.tier, entry.due))
-        others_due = any(head.due <= now and head.tier is not Tier.PROMPT for head in heads)
+        heads = sorted(self._heads(), key=lambda entry: (entry.priority, entry.due))
+        others_due = any(h.due <= now and h.priority is not Priority.REQUESTED for h in heads)
         soonest = math.inf
         for head in heads:
-            start_at = max(head.due, self.budget.free_at(head.tier, now, others_due=others_due))
+            start_at = max(head.due, self.budget.free_at(head.priority, now, others_due=others_due))
             if start_at <= now:
                 return head, now
             soonest = min(soonest, start_at)
@@ -107,11 +108,12 @@ class CallQueue:
 
     def _heads(self) -> list[_Entry]:
         heads = []
-        for (tier, zone), heap in list(self._heaps.items()):
+        for (priority, zone), heap in list(self._heaps.items()):
             while heap and self._entries.get(heap[0].key) is not heap[0]:
                 heapq.heappop(heap)
+            most = MAX_CALLS_IN_A_ZONE * (2 if priority is Priority.REQUESTED else 1)
             if not heap:
-                del self._heaps[tier, zone]
-            elif self._in_flight[zone] < MAX_CALLS_IN_A_ZONE * (2 if tier is Tier.PROMPT else 1):
+                del self._heaps[priority, zone]
+            elif self._in_flight[zone] < most:
                 heads.append(heap[0])
         return heads

@@ -7,10 +7,10 @@ _EPOCH_OFFSET = time.time() - time.monotonic()
 
 
 def clock() -> float:
-    """Seconds since the epoch, but never stepping: a step would let a minute be spent twice."""
+    """Seconds since the epoch. It never steps, or a minute's budget could be spent twice."""
     return time.monotonic() + _EPOCH_OFFSET
 
 
 def dated(moment: float) -> datetime:
-    """A moment of `clock` by the system's calendar, which may have stepped since."""
+    """The date and time of a reading of `clock`, by the system's clock as it is now."""
     return datetime.now(UTC) - timedelta(seconds=clock() - moment)

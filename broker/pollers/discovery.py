@@ -1,158 +1,126 @@
-"""Lists a project's labelled VMs, to learn which are new, which changed and which to look for."""
+"""Lists a project's labelled VMs, to learn which are new, which changed and which may be gone."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from broker.instances import source_health
+from broker.instances.tracking import Listed
+from broker.model import instance_ref
 from broker.pollers import faults
-from broker.pollers.budget import Tier
+from broker.pollers.budget import Priority
+from broker.pollers.calls import Calls
 from broker.pollers.clock import clock
 from broker.pollers.compute import ComputeError
-from broker.pollers.context import LISTINGS, Context
 from broker.pollers.known_vms import KnownVms
 from broker.pollers.lookups import Lookups
-from broker.pollers.replies import Listed, Page
-from broker.pollers.schedule import Target
+from broker.pollers.open_requests import OpenRequests
+from broker.pollers.replies import Page
+from broker.runtime.jobs import HeldLease
 
 # Fetching a page in full costs far more than a `get`, so a few changes are looked up one by one.
 LOOKUPS_A_PAGE = 3
 
 
+@dataclass
 class Discovery:
-    def __init__(self, context: Context, roster: KnownVms, lookups: Lookups) -> None:
-        self._context = context
-        self._roster = roster
-        self._demand = context.demand
-        self._look_up = lookups.schedule
-        self._looked_up: set[str] = set()
+    lease: HeldLease
+    calls: Calls
+    vms: KnownVms
+    lookups: Lookups
+    requests: OpenRequests
+    # The VMs that the previous listing left to be looked up.
+    _looked_up: set[str] = field(default_factory=set)
 
-    async def run(self) -> None:
-        while True:
-            self._context.listing_due.clear()
-            began = clock()
-            try:
-                await self._survey(began)
-            except ComputeError:
-                self._roster.unlisted = set()
-            await self._retest_faults()
-            await asyncio.sleep(min(self._context.settings.compute.list_seconds / 2, 1))
-            await self._context.listing_due.wait()
-
-    async def _survey(self, began: float) -> None:
-        roster = self._roster
-        unchanged: set[Target] = set()
+    async def list_project(self) -> None:
+        vms, began = self.vms, clock()
         listed: set[str] = set()
-        differing: list[Listed] = []
+        changed: list[Listed] = []
         unreachable: set[str] = set()
         pages = 0
-        async for page in self._pages(detailed=not roster.by_ref):
-            pages += 1
-            unreachable |= page.unreachable
-            same, others = await self._take_in(page, began)
-            unchanged.update(same)
-            listed.update(vm.ref for vm in others)
-            differing += filter(self._differs, others)
-        for ref in roster.unselected.keys() - listed:
-            del roster.unselected[ref]
-        absent = {ref for ref, target in roster.by_ref.items() if target not in unchanged} - listed
-        self._look_for_the_absent(absent, unreachable, {vm.name for vm in differing})
-        await self._context.lease.write(
-            source_health.record_listing,
-            self._context.project,
-            clock() - began,
-            sorted(unreachable),
+        try:
+            async for page in self._pages(detailed=not vms.by_ref):
+                pages += 1
+                unreachable |= page.unreachable
+                listed.update(await self._take_in(page, began))
+                changed += filter(self._is_changed, page.vms)
+        except ComputeError:
+            vms.unlisted = set()
+            return
+        for ref in vms.unselected.keys() - listed:
+            del vms.unselected[ref]
+        self._check_missing(vms.by_ref.keys() - listed, unreachable, {vm.name for vm in changed})
+        await self.lease.write(
+            source_health.record_listing, self.calls.project, clock() - began, sorted(unreachable)
         )
+        await self._fetch_details(changed, pages)
 
-        # Look-ups that haven't worked since the last listing may be failing, or starved.
-        overdue = any(vm.ref in self._looked_up for vm in differing)
-        if overdue or len(differing) > LOOKUPS_A_PAGE * pages:
+    async def _fetch_details(self, changed: list[Listed], pages: int) -> None:
+        # Lookups that haven't worked since the last listing may be failing, or stuck in the queue.
+        overdue = any(self._ref(vm) in self._looked_up for vm in changed)
+        if overdue or len(changed) > LOOKUPS_A_PAGE * pages:
             with suppress(ComputeError):
-                await self._describe()
-        remaining = list(filter(self._differs, differing))
-        self._looked_up = set() if overdue else {vm.ref for vm in remaining}
+                began = clock()
+                async for page in self._pages(detailed=True):
+                    await self._take_in(page, began)
+        remaining = list(filter(self._is_changed, changed))
+        self._looked_up = set() if overdue else set(map(self._ref, remaining))
         for vm in remaining:
-            self._look_up(vm.zone, vm.instance_id, Tier.KEYLESS, clock())
+            self.lookups.schedule(vm.zone, vm.instance_id, Priority.KEYLESS, clock())
 
-    async def _retest_faults(self) -> None:
-        """A fault is cleared by a call that works, and some calls are rare."""
-        health, any_vm = self._context.health, next(iter(self._roster.by_ref.values()), None)
-        if any_vm is None:
-            health.succeeded("get")
-            health.succeeded("getGuestAttributes")
-            await self._context.report_health()
-        elif "get" in health.faults:
-            self._look_up(any_vm.vm.zone, any_vm.vm.instance_id, Tier.LACKING, clock())
+    async def _take_in(self, page: Page, began: float) -> list[str]:
+        """Stores what a page shows, and returns the refs of its VMs."""
+        vms, requested = self.vms, self.requests.handles()
+        refs, storing = [], []
+        for listed, facts in page.vms.items():
+            vm = vms.by_listed.get(listed)
+            refs.append(ref := vm.ref if vm else self._ref(listed))
+            if vm is None and self._is_changed(listed):
+                storing += [vms.saw(facts, began, direct=False)] if facts else []
+            elif (vm := vm or vms.by_ref.get(ref)) and (
+                vms.read_states[ref].unconfirmed
+                or vm.name in requested
+                or vm.instance_id in requested
+            ):
+                storing.append(vms.saw_unchanged(vm, began))
+        await asyncio.gather(*storing)
+        return refs
 
-    async def _describe(self) -> None:
-        began = clock()
-        async for page in self._pages(detailed=True):
-            await self._take_in(page, began)
-
-    async def _take_in(self, page: Page, began: float) -> tuple[list[Target], list[Listed]]:
-        """Returns the known VMs that haven't changed, and all that have no known mark."""
-        roster, asked_for = self._roster, self._demand.handles()
-        same, others, described = [], [], []
-        for mark in page.marks:
-            if target := roster.by_mark.get(mark):
-                same.append(target)
-                continue
-            others.append(vm := page.listed(mark))
-            if self._differs(vm):
-                described += [vm.facts] if vm.facts else []
-            elif target := roster.by_ref.get(vm.ref):
-                same.append(target)
-        awaited = [
-            roster.saw_unchanged(target, began)
-            for target in same
-            if target.unconfirmed
-            or (asked_for and (target.vm.name in asked_for or target.vm.instance_id in asked_for))
-        ]
-        await asyncio.gather(roster.saw(described, began, direct=False), *awaited)
-        return same, others
-
-    def _look_for_the_absent(
-        self, absent: set[str], unreachable: set[str], new_names: set[str]
-    ) -> None:
-        """A listing alone proves nothing: each VM that it lacks is asked for by its id."""
-        roster, context = self._roster, self._context
-        before, roster.unlisted = roster.unlisted, set()
-        for ref in (before & roster.by_ref.keys()) - absent:
-            vm = roster.by_ref[ref].vm
-            if not self._demand.about(vm.zone, vm.instance_id):
-                context.lane(vm.zone).cancel((vm.zone, vm.instance_id))
-        again_in = min(context.minute, context.settings.compute.settled_seconds)
-        for ref in absent:
-            target = roster.by_ref[ref]
-            vm = target.vm
+    def _check_missing(self, missing: set[str], unreachable: set[str], new_names: set[str]) -> None:
+        """A listing alone proves no deletion, so each VM that it lacks is looked up by its id."""
+        vms, compute = self.vms, self.lease.runtime.settings.compute
+        before, vms.unlisted = vms.unlisted, set()
+        for ref in (before & vms.by_ref.keys()) - missing:
+            vm = vms.by_ref[ref]
+            self.lookups.cancel_unless_requested(vm.zone, vm.instance_id)
+        again_in = min(compute.minute, compute.settled_seconds)
+        for ref in missing:
+            vm = vms.by_ref[ref]
             if vm.zone in unreachable or faults.ANY_ZONE in unreachable:
                 continue
-            roster.unlisted.add(ref)
-            succeeded = vm.name in new_names or len(roster.named(vm.zone, vm.name)) > 1
-            if not succeeded and (not vm.selected or ref in before):
-                tier, due = Tier.SETTLED, target.facts_at + again_in
-            elif succeeded or self._demand.about(vm.zone, vm.instance_id):
-                tier, due = Tier.KEYLESS, clock()  # somebody is held up by it
+            vms.unlisted.add(ref)
+            replaced = vm.name in new_names or len(vms.named(vm.zone, vm.name)) > 1
+            if not replaced and (not vm.selected or ref in before):
+                priority, due = Priority.SETTLED, vms.described_at.get(ref, 0) + again_in
+            elif replaced or self.requests.about(vm.zone, vm.instance_id):
+                priority, due = Priority.KEYLESS, clock()  # somebody is held up by it
             else:
-                tier, due = Tier.BOOTING, clock()
-            self._look_up(vm.zone, vm.instance_id, tier, due)
+                priority, due = Priority.BOOTING, clock()
+            self.lookups.schedule(vm.zone, vm.instance_id, priority, due)
 
     async def _pages(self, *, detailed: bool) -> AsyncIterator[Page]:
-        context = self._context
-        selectors = [s.labels for s in context.settings.sources if s.project == context.project]
-        for labels in {str(labels): labels for labels in selectors}.values():
-            page = await self._page(labels, "", detailed)
+        sources, project = self.lease.runtime.settings.sources, self.calls.project
+        for labels in {str(s.labels): s.labels for s in sources if s.project == project}.values():
+            page = await self.calls.list_page(labels, "", detailed=detailed)
             yield page
             while page.next_token:
-                page = await self._page(labels, page.next_token, detailed)
+                page = await self.calls.list_page(labels, page.next_token, detailed=detailed)
                 yield page
 
-    async def _page(self, labels: Mapping[str, str], token: str, detailed: bool) -> Page:
-        context = self._context
-        await context.lane(LISTINGS).turn(Tier.KEYLESS)
-        reply = context.compute.list_page(context.project, labels, token, detailed=detailed)
-        return await context.watch("list", LISTINGS, clock(), reply)
+    def _is_changed(self, vm: Listed) -> bool:
+        """Whether a listed VM is new, or differs from what was last seen of it."""
+        return vm not in self.vms.by_listed and self.vms.unselected.get(self._ref(vm)) != vm.etag
 
-    def _differs(self, vm: Listed) -> bool:
-        roster = self._roster
-        return vm.mark not in roster.by_mark and roster.unselected.get(vm.ref) != vm.etag
+    def _ref(self, vm: Listed) -> str:
+        return instance_ref(self.calls.project, vm.zone, vm.instance_id)

@@ -1,4 +1,4 @@
-"""What each failure of Compute means, and how to mend it."""
+"""What each failure of Compute means, and how to fix it."""
 
 from collections.abc import Collection
 
@@ -12,6 +12,9 @@ ANY_ZONE = "*"
 
 
 def refused(method: str, project: str, status: int, reasons: Collection[str], said: str) -> Fault:
+    def lasting(code: str, fix: str) -> Fault:
+        return Fault(code, f"{said.rstrip('.')}. {fix}", lasting=True)
+
     # Google refuses much with 403, and not every reply gives reasons, so its words count too.
     spent = any("LimitExceeded" in r or r == "quotaExceeded" for r in reasons)
     if status == 429 or spent or said.startswith("Quota exceeded"):
@@ -20,32 +23,30 @@ def refused(method: str, project: str, status: int, reasons: Collection[str], sa
         return no_token(said, lasting=True)
     if status == 403 and ("accessNotConfigured" in reasons or "has not been used in" in said):
         fix = f"Run: gcloud services enable compute.googleapis.com --project {project}"
-        return Fault("api_disabled", f"{said.rstrip('.')}. {fix}", lasting=True)
+        return lasting("api_disabled", fix)
     if status == 403 and "authentication scopes" in said:
         fix = "Stop the broker's VM, and give it the access scope cloud-platform."
-        return Fault("scope_missing", f"{said.rstrip('.')}. {fix}", lasting=True)
+        return lasting("scope_missing", fix)
     # A zone that is closed to the project, or doesn't exist, can be a 403 too.
     if (status == 400 and "invalid" in reasons) or (status == 403 and "'locations/" in said):
         return Fault(INVALID, said, lasting=True)
     if status == 403 and "vpcServiceControls" in said:
         fix = f"Let the broker into the VPC Service Controls perimeter around {project}."
-        return Fault("policy_forbids", f"{said.rstrip('.')}. {fix}", lasting=True)
+        return lasting("policy_forbids", fix)
     if status == 403:
         fix = (
             f"Grant the broker's service account compute.instances.{method} in {project}."
             if "compute.instances." in said
             else f"Check that {project} exists, has billing, and lets these credentials use it."
         )
-        return Fault("permission_denied", f"{said.rstrip('.')}. {fix}", lasting=True)
+        return lasting("permission_denied", fix)
     if status == 412:
-        fix = f"Exempt {project} from that organisation policy."
-        return Fault("policy_forbids", f"{said.rstrip('.')}. {fix}", lasting=True)
+        return lasting("policy_forbids", f"Exempt {project} from that organisation policy.")
     if status == 404:
         fix = "Check the source's project, and compute.endpoint if it is set."
-        return Fault("project_not_found", f"{said.rstrip('.')}. {fix}", lasting=True)
-    return Fault(
-        "compute_error", f"Compute answered {status}: {said.rstrip('.')}. The broker keeps trying."
-    )
+        return lasting("project_not_found", fix)
+    what = f"Compute answered {status}: {said.rstrip('.')}."
+    return Fault("compute_error", f"{what} The broker keeps trying.")
 
 
 def no_token(said: str, *, lasting: bool) -> Fault:

@@ -1,54 +1,61 @@
-"""Asks Compute about one VM: what it is now, or whether it is gone."""
+"""Looks up one VM by its name or id (its handle), to learn what it is now or that it is gone."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 from broker.model import instance_ref
-from broker.pollers.budget import Tier
+from broker.pollers.budget import Priority
+from broker.pollers.calls import Calls
 from broker.pollers.clock import clock
 from broker.pollers.compute import ComputeError
-from broker.pollers.context import Context
 from broker.pollers.known_vms import KnownVms
+from broker.pollers.open_requests import OpenRequests
 
 
+@dataclass
 class Lookups:
-    def __init__(self, context: Context, roster: KnownVms) -> None:
-        self._context = context
-        self._demand = context.demand
-        self._roster = roster
+    calls: Calls
+    vms: KnownVms
+    requests: OpenRequests
+    minute: float
+    list_soon: Callable[[], None]
 
-    def schedule(self, zone: str, handle: str, tier: Tier, due: float) -> None:
-        self._context.lane(zone).advance(
-            (zone, handle), zone, tier, due, partial(self.make, zone, handle)
-        )
+    def known(self, zone: str, handle: str) -> list[str]:
+        """The refs of the known VMs that a handle may mean. The newest is last."""
+        ref = instance_ref(self.calls.project, zone, handle)
+        return [ref] if ref in self.vms.by_ref else [vm.ref for vm in self.vms.named(zone, handle)]
 
-    async def make(self, zone: str, handle: str, tier: Tier) -> bool:
+    def schedule(self, zone: str, handle: str, priority: Priority, due: float) -> None:
+        call = partial(self.make, zone, handle)
+        self.calls.queue(zone).advance((zone, handle), zone, priority, due, call)
+
+    def cancel_unless_requested(self, zone: str, handle: str) -> None:
+        if not self.requests.about(zone, handle):
+            self.calls.queue(zone).cancel((zone, handle))
+
+    async def make(self, zone: str, handle: str, priority: Priority) -> bool:
         """Returns whether Compute answered."""
-        context, began = self._context, clock()
-        ref = instance_ref(context.project, zone, handle)
-        reply = context.compute.get(context.project, zone, handle)
+        requests, began = self.requests, clock()
         try:
-            facts = await context.watch("get", zone, ref, reply)
+            facts = await self.calls.get(zone, handle)
         except ComputeError as error:
-            self._demand.tell(self._demand.about(zone, handle), began, fault=error.fault)
-            self._look_again_if_awaited(zone, handle, Tier.KEYLESS, context.minute / 30)
+            requests.tell(requests.about(zone, handle), began, fault=error.fault)
+            self._repeat_if_awaited(zone, handle, Priority.KEYLESS, self.minute / 30)
             return False
 
         if facts:
-            await self._roster.saw([facts], began, direct=True)
-        elif ref in self._roster.unlisted:
-            await self._roster.found_gone(ref, began)
-        if facts is None:
-            self._demand.tell(self._demand.about(zone, handle), began, found="", selected=False)
-            self._look_again_if_awaited(zone, handle, Tier.LACKING, context.minute / 6)
-        expected = (
-            [self._roster.by_ref[ref]]
-            if ref in self._roster.by_ref
-            else self._roster.named(zone, handle)
-        )
-        if any(facts is None or facts.instance_id != target.vm.instance_id for target in expected):
-            context.listing_due.set()  # one that we know seems gone, and only a listing can say so
+            await self.vms.saw(facts, began, direct=True)
+        else:
+            if (ref := instance_ref(self.calls.project, zone, handle)) in self.vms.unlisted:
+                await self.vms.found_gone(ref, began)
+            requests.tell(requests.about(zone, handle), began, found="", selected=False)
+            self._repeat_if_awaited(zone, handle, Priority.AWAITED, self.minute / 6)
+        found = facts and instance_ref(facts.project, zone, facts.instance_id)
+        if any(ref != found for ref in self.known(zone, handle)):
+            self.list_soon()  # a known VM seems gone, but a listing must agree
         return True
 
-    def _look_again_if_awaited(self, zone: str, handle: str, tier: Tier, pause: float) -> None:
-        if any(ask.question.waiting for ask in self._demand.about(zone, handle)):
-            self.schedule(zone, handle, tier, clock() + pause)
+    def _repeat_if_awaited(self, zone: str, handle: str, priority: Priority, pause: float) -> None:
+        if any(request.question.waiting for request in self.requests.about(zone, handle)):
+            self.schedule(zone, handle, priority, clock() + pause)

@@ -1,7 +1,6 @@
-"""Polls one project for as long as this replica holds its lease."""
+"""Polls one project for as long as this replica has its lease. The parts are put together here."""
 
 import asyncio
-import math
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -9,16 +8,17 @@ from typing import Any
 from apscheduler.schedulers.asyncio import AsyncIOScheduler
 
 from broker.instances import settings_changes, source_health, tracking
-from broker.model import instance_ref
-from broker.pollers.budget import Tier
+from broker.pollers.budget import Priority
+from broker.pollers.calls import Calls
 from broker.pollers.clock import clock
 from broker.pollers.compute import Compute
-from broker.pollers.context import Context
 from broker.pollers.discovery import Discovery
 from broker.pollers.health import Health
+from broker.pollers.known_vms import KnownVms
+from broker.pollers.lookups import Lookups
 from broker.pollers.open_requests import OpenRequests
 from broker.pollers.reader import Reader
-from broker.pollers.schedule import Target
+from broker.pollers.recent_reads import RecentReads
 from broker.runtime import poll_requests
 from broker.runtime.jobs import HeldLease
 from broker.runtime.poll_requests import Answer, PollRequest, Question
@@ -32,42 +32,49 @@ class ProjectPoller:
     def __init__(
         self, compute: Compute, timer: AsyncIOScheduler, project: str, lease: HeldLease
     ) -> None:
+        settings, minute = lease.runtime.settings, lease.runtime.settings.compute.minute
         self._timer = timer
-        self._demand = OpenRequests(on_answer=self._answer)
-        self._context = Context(lease, compute, project, self._demand)
-        self._visits = Reader(self._context)
-        self._roster = self._visits.roster
+        self._project = project
+        self._lease = lease
+        self._tasks = asyncio.TaskGroup()
+        self._listing_due = asyncio.Event()
         self._answers: dict[str, Answer] = {}
+        self._requests = requests = OpenRequests(on_answer=self._answer)
+        self._vms = vms = KnownVms(lease, requests, lambda vm: self._reader.plan(vm))
+        self._health = Health(lease, project, requests, vms.count_by_zone)
+        self._calls = calls = Calls(compute, project, lease, self._health, self._tasks)
+        self._recent_reads = RecentReads(lease.claim.handover, minute)
+        self._lookups = lookups = Lookups(calls, vms, requests, minute, self._listing_due.set)
+        self._reader: Reader = Reader(settings, calls, vms, lookups, requests, self._recent_reads)
+        self._discovery = Discovery(lease, calls, vms, lookups, requests)
 
     async def run(self) -> None:
-        context, runtime = self._context, self._context.lease.runtime
-        async with asyncio.TaskGroup() as context.tasks:
+        runtime, settings = self._lease.runtime, self._lease.runtime.settings.compute
+        async with self._tasks:
             await self._load()
             with ExitStack() as stack:
-                stack.enter_context(
-                    runtime.listening(lambda changes: self._take_asks(changes.requests))
-                )
-                self._every(stack, context.settings.compute.list_seconds, context.listing_due.set)
+                stack.enter_context(runtime.listening(lambda changes: self._take(changes.requests)))
+                self._every(stack, settings.list_seconds, self._listing_due.set)
                 self._every(stack, TIDY_SECONDS, self._tidy)
-                self._take_asks(await runtime.read(poll_requests.load, project=context.project))
-                await Discovery(context, self._roster, self._visits.lookups).run()
+                self._take(await runtime.read(poll_requests.load, project=self._project))
+                while True:
+                    self._listing_due.clear()
+                    await self._discovery.list_project()
+                    await self._retest_faults()
+                    await asyncio.sleep(min(settings.list_seconds / 2, 1))
+                    await self._listing_due.wait()
 
     def handover(self) -> dict[str, Any]:
-        return self._context.handover()
+        return self._calls.handover(clock()) | self._recent_reads.handover(clock())
 
     async def _load(self) -> None:
-        lease, project, began = self._context.lease, self._context.project, clock()
-        settings_changed, faults = await lease.write(source_health.open_project, project)
-        self._context.health = Health(faults)
-        if settings_changed:
+        lease, project, began = self._lease, self._project, clock()
+        outdated, self._health.faults = await lease.write(source_health.open_project, project)
+        if outdated:
             await settings_changes.apply_settings(lease, project)
             await lease.write(source_health.settle_project, project)
-        for vm in sorted(
-            await lease.runtime.read(tracking.load, project), key=lambda vm: vm.started_at
-        ):
-            target = self._roster.track(vm, -math.inf)
-            self._context.recent_reads.inherit(target, began)
-            self._visits.plan(target)
+        for vm in await lease.runtime.read(tracking.load, project):
+            self._vms.track(vm, self._recent_reads.restore(vm.ref, vm.read_at, began))
 
     def _every(self, stack: ExitStack, seconds: float, action: Callable[[], None]) -> None:
         async def on_the_loop() -> None:
@@ -75,53 +82,53 @@ class ProjectPoller:
 
         stack.callback(self._timer.add_job(on_the_loop, "interval", seconds=seconds).remove)
 
+    async def _retest_faults(self) -> None:
+        """Only a call that works clears its fault, and some calls are rarely made."""
+        vm = next(iter(self._vms.by_ref.values()), None)
+        if vm is None:
+            await self._health.succeeded("get")
+            await self._health.succeeded("getGuestAttributes")
+        elif "get" in self._health.faults:
+            self._lookups.schedule(vm.zone, vm.instance_id, Priority.AWAITED, clock())
+
     def _tidy(self) -> None:
-        now = clock()
-        # An ask that outlives its time was a prompt, or its replica died.
-        self._take_asks({ask.id: None for ask in self._demand if ask.expires_at < now})
-        self._context.tasks.create_task(self._visits.store_uneventful_reads())
+        # Nobody withdraws a refresh request, or the wait of a replica that crashed.
+        self._take({request.id: None for request in self._requests if request.expires_at < clock()})
+        self._tasks.create_task(self._reader.store_uneventful_reads())
 
-    def _take_asks(self, asked: Mapping[str, PollRequest | None]) -> None:
-        for request_id, ask in asked.items():
-            old = self._demand.question(request_id)
-            if ask is None:
-                self._demand.remove(request_id)
-                if old:
-                    self._replan(old)
-            elif ask.project == self._context.project and ask.question != old:
-                self._demand.add(ask, clock())
+    def _take(self, requests: Mapping[str, PollRequest | None]) -> None:
+        """Act on requests that are new or changed. None stands for one that was withdrawn."""
+        for request_id, request in requests.items():
+            old = self._requests.question(request_id)
+            if request is None:
+                self._requests.remove(request_id)
                 self._replan(old or Question())
-                self._prompt(ask.question)
+            elif request.project == self._project and request.question != old:
+                self._requests.add(request, clock())
+                self._replan(old or Question())
+                self._serve(request.question)
+                self._replan(request.question)
 
-    def _prompt(self, question: Question) -> None:
-        if question.handle:
-            targets = self._targets(question)
-            if question.read and targets and targets[-1].vm.selected:
-                targets[-1].prompted = True  # its look-up follows the read
-            else:
-                self._visits.lookups.schedule(question.zone, question.handle, Tier.PROMPT, clock())
-        self._replan(question)
+    def _serve(self, question: Question) -> None:
+        refs = self._lookups.known(question.zone, question.handle)
+        if question.read and refs and self._vms.by_ref[refs[-1]].selected:
+            self._vms.read_states[refs[-1]].request()  # its lookup follows the read
+        elif question.handle:
+            self._lookups.schedule(question.zone, question.handle, Priority.REQUESTED, clock())
 
     def _replan(self, question: Question) -> None:
-        zone, handle = question.zone, question.handle
-        if handle and not self._demand.about(zone, handle) and not self._targets(question):
-            self._context.lane(zone).cancel((zone, handle))
-        for target in self._targets(question):
-            self._visits.plan(target)
-
-    def _targets(self, question: Question) -> list[Target]:
-        refs = [
-            *question.lacking,
-            instance_ref(self._context.project, question.zone, question.handle),
-        ]
-        by_ref = [self._roster.by_ref[ref] for ref in refs if ref in self._roster.by_ref]
-        return by_ref + self._roster.named(question.zone, question.handle)
+        refs = self._lookups.known(question.zone, question.handle)
+        if question.handle and not refs:
+            self._lookups.cancel_unless_requested(question.zone, question.handle)
+        for ref in (*question.lacking, *refs):
+            if vm := self._vms.by_ref.get(ref):
+                self._reader.plan(vm)
 
     def _answer(self, request_id: str, answer: Answer) -> None:
         if not self._answers:
-            self._context.tasks.create_task(self._send_answers())
+            self._tasks.create_task(self._send_answers())
         self._answers[request_id] = answer
 
     async def _send_answers(self) -> None:
         answers, self._answers = self._answers, {}
-        await self._context.lease.write(poll_requests.answer, answers)
+        await self._lease.write(poll_requests.answer, answers)

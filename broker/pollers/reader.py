@@ -1,135 +1,128 @@
-"""Reads each VM's attributes in its turn, and stores a change once it is known whose it is."""
+"""Reads each VM's attributes when they are due, and has Compute confirm whose a change is."""
 
 import asyncio
 import math
+from dataclasses import dataclass, field
 from functools import partial
 
-from broker.config import Source
+from broker.config import Settings, Source
 from broker.instances.facts import Reading
 from broker.instances.observations import Observation
-from broker.pollers import readings, schedule
-from broker.pollers.budget import Tier
+from broker.instances.tracking import Tracked
+from broker.pollers.budget import Priority
+from broker.pollers.calls import Calls
 from broker.pollers.clock import clock, dated
 from broker.pollers.compute import ComputeError, NoSuchInstance, Oversized
-from broker.pollers.context import Context
 from broker.pollers.known_vms import KnownVms
 from broker.pollers.lookups import Lookups
-from broker.pollers.schedule import Target, Unconfirmed
+from broker.pollers.open_requests import OpenRequests
+from broker.pollers.read_state import Change, ReadState
+from broker.pollers.recent_reads import RecentReads
+from broker.pollers.schedule import next_read
 
 
+@dataclass
 class Reader:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._demand = context.demand
-        self.roster = KnownVms(context, on_change=self.plan)
-        self.lookups = Lookups(context, self.roster)
-        # Reads that found nothing new. Nobody waits for their time to be stored.
-        self._uneventful: list[Observation] = []
+    settings: Settings
+    calls: Calls
+    vms: KnownVms
+    lookups: Lookups
+    requests: OpenRequests
+    recent_reads: RecentReads
+    # Reads that found nothing new. Nobody waits for their time to be stored.
+    _uneventful: list[Observation] = field(default_factory=list)
 
-    def plan(self, target: Target) -> None:
-        """Give a VM its place in the queue, after anything about it has changed."""
-        vm, context = target.vm, self._context
-        source, turn = context.settings.source(vm.source), None
-        if source and self.roster.by_ref.get(vm.ref) is target:
-            asks = self._demand.about(vm.zone, vm.name, vm.instance_id)
-            if asks and target.tried_at == -math.inf and not target.busy:
-                target.prompted = True  # it was asked for before we knew of it
-            waited = any(ask.question.waiting and ask.question.read for ask in asks)
-            lacking = self._demand.is_lacking(vm.ref)
-            turn = schedule.next_read(
-                target, source, context.settings.compute, clock(), waited=waited, lacking=lacking
-            )
-        lane = context.lane(vm.zone)
-        if source and turn:
-            lane.schedule(vm.ref, vm.zone, *turn, partial(self._read, target, source))
+    def plan(self, vm: Tracked) -> None:
+        """Queue a VM's next read, or cancel it. Called after anything about the VM has changed."""
+        vm, state = self.vms.by_ref.get(vm.ref, vm), self.vms.read_states.get(vm.ref)
+        source, queue, read = self.settings.source(vm.source), self.calls.queue(vm.zone), None
+        if state:
+            questions = [request.question for request in self.requests.about_vm(vm)]
+            if questions and state.last_read == -math.inf and not state.reading:
+                state.request()  # it was requested before we knew of it
+            waited = any(question.waiting and question.read for question in questions)
+            lacking = self.requests.is_lacking(vm.ref)
+            read = next_read(vm, state, self.settings, clock(), waited=waited, lacking=lacking)
+        if source and read:
+            queue.schedule(vm.ref, vm.zone, *read, partial(self._read, vm.ref, source))
         else:
-            lane.cancel(vm.ref)
-        if target.unconfirmed is None:
-            lane.cancel(("confirm", vm.ref))
+            queue.cancel(vm.ref)
+        if state is None or state.unconfirmed is None:
+            queue.cancel(("confirm", vm.ref))
 
     async def store_uneventful_reads(self) -> None:
         reads, self._uneventful = self._uneventful, []
-        await asyncio.gather(*map(self.roster.record, reads))
+        await asyncio.gather(*map(self.vms.record, reads))
 
-    async def _read(self, target: Target, source: Source, tier: Tier) -> None:
-        vm, began = target.vm, clock()
-        target.busy, target.prompted = True, False
-        self._context.recent_reads.note(target)
-        try:
-            reading = await self._fetch(target, source, began)
-        except NoSuchInstance:
-            target.failures += 1
-            self.lookups.schedule(vm.zone, vm.name, min(tier, Tier.KEYLESS), began)
-        except ComputeError as error:
-            target.failures += 1
-            # Somebody is waiting, and most faults are over at once.
-            target.prompted |= tier is Tier.PROMPT and target.failures == 1 and error.is_passing
-            if vm.read_fault != error.fault.detail:
-                await self.roster.record(Observation(vm.ref, read_fault=error.fault.detail))
-            self._demand.tell(
-                self._demand.about(vm.zone, vm.name, vm.instance_id), began, fault=error.fault
-            )
-        else:
-            target.failures = 0
-            if reading:
-                await self._take_in(target, Unconfirmed(reading, vm.name, began, clock()), tier)
-        target.busy = False
-        self.plan(target)
-
-    async def _fetch(self, target: Target, source: Source, began: float) -> Reading | None:
-        """None while an oversized VM's essentials are still being read, one call each."""
-        context, vm, got = self._context, target.vm, target.piecemeal
-        path = None if got is None else next(p for p in readings.essentials(source) if p not in got)
-        reply = context.compute.read(context.project, vm.zone, vm.name, path)
-        try:
-            raw = await context.watch("getGuestAttributes", vm.zone, vm.ref, reply)
-        except Oversized:
-            raw = None
-        finally:
-            target.note_read(began, clock(), context.minute)
-        if got is None or path is None:
-            target.piecemeal = {} if raw is None else None
-            return None if raw is None else readings.of(source, raw)
-        got[path] = raw.get(path) if raw else None
-        if len(got) < len(readings.essentials(source)):
-            return None
-        target.piecemeal = None
-        return readings.of(source, {p: v for p, v in got.items() if v is not None}, oversized=True)
-
-    async def _take_in(self, target: Target, read: Unconfirmed, tier: Tier) -> None:
-        vm, now = target.vm, read.ended
-        lane = self._context.lane(vm.zone)
-        if read.reading.digest != vm.read_digest:
-            target.unconfirmed = read
-            if vm.attributes_off:  # the project's metadata can change that, unseen in a listing
-                self.lookups.schedule(vm.zone, vm.instance_id, max(tier, Tier.KEYLESS), now)
-            # The next listing confirms it for nothing; a `get` is quicker, when there is room.
-            room = tier is Tier.PROMPT or (
-                tier is not Tier.SETTLED and lane.budget.free_at(tier, now) <= now
-            )
-            due = 0 if room else now + 3 * self._context.settings.compute.list_seconds
-            lane.schedule(("confirm", vm.ref), vm.zone, tier, due, partial(self._confirm, target))
+    async def _read(self, ref: str, source: Source, priority: Priority) -> None:
+        if ref not in self.vms.by_ref:
             return
-        target.unconfirmed = None
-        if tier is Tier.PROMPT:
-            self.lookups.schedule(vm.zone, vm.name, tier, now)
-        seen = Observation(vm.ref, read_at=dated(read.began))
-        if tier is Tier.PROMPT or vm.read_fault or vm.read_at < vm.status_since:
-            await self.roster.record(seen)
+        vm, state, began = self.vms.by_ref[ref], self.vms.read_states[ref], clock()
+        self.recent_reads.note(vm.ref, state)
+        try:
+            reading = await self._fetch(vm, state, source)
+        except NoSuchInstance:
+            state.failed()
+            self.lookups.schedule(vm.zone, vm.name, min(priority, Priority.KEYLESS), began)
+        except ComputeError as error:
+            # Somebody is waiting, and most faults are over at once.
+            state.failed(retry=priority is Priority.REQUESTED and error.is_passing)
+            if vm.read_fault != error.fault.detail:
+                await self.vms.record(Observation(vm.ref, read_fault=error.fault.detail))
+            self.requests.tell(self.requests.about_vm(vm), began, fault=error.fault)
+        else:
+            latest = self.vms.by_ref.get(vm.ref, vm)
+            if reading and reading.digest != latest.read_digest:
+                state.found_change(Change(reading, vm.name, began, clock()))
+                self._plan_confirmation(latest, priority)
+            elif reading:
+                state.settle(state.unconfirmed)
+                await self._found_no_change(latest, began, priority)
+        state.end()
+        self.plan(vm)
+
+    async def _fetch(self, vm: Tracked, state: ReadState, source: Source) -> Reading | None:
+        began, path = clock(), state.start(source)
+        try:
+            values = await self.calls.read(vm, path)
+        except Oversized:
+            values = None
+        finally:
+            state.count_call(began, clock(), self.settings.compute.minute)
+        return state.answered(source, path, values)
+
+    async def _found_no_change(self, vm: Tracked, began: float, priority: Priority) -> None:
+        requested, seen = priority is Priority.REQUESTED, Observation(vm.ref, read_at=dated(began))
+        if requested:
+            self.lookups.schedule(vm.zone, vm.name, priority, clock())
+        if requested or vm.read_fault or vm.unread:
+            await self.vms.record(seen)
         else:
             self._uneventful.append(seen)
-        self.roster.tell_read(target, read.began)
+        self.requests.tell_read(vm, began)
 
-    async def _confirm(self, target: Target, tier: Tier) -> None:
-        read = target.unconfirmed
-        answered = read is not None and await self.lookups.make(target.vm.zone, read.name, tier)
-        if read and target.unconfirmed is read:
-            if answered:  # and the name is another VM's now, or nobody's
-                target.unconfirmed = None
-                self.plan(target)
-            else:
-                due = clock() + (0 if tier is Tier.PROMPT else self._context.minute / 12)
-                call = partial(self._confirm, target)
-                self._context.lane(target.vm.zone).schedule(
-                    ("confirm", target.vm.ref), target.vm.zone, max(tier, Tier.KEYLESS), due, call
-                )
+    def _plan_confirmation(self, vm: Tracked, priority: Priority) -> None:
+        queue, now = self.calls.queue(vm.zone), clock()
+        if vm.attributes_enabled is False:  # project metadata may have changed that, unlisted
+            self.lookups.schedule(vm.zone, vm.instance_id, max(priority, Priority.KEYLESS), now)
+        # The next listing confirms it at no cost. A `get` is quicker, if the budget has one free.
+        at_once = priority is Priority.REQUESTED or (
+            priority is not Priority.SETTLED and queue.budget.free_at(priority, now) <= now
+        )
+        due = 0 if at_once else now + 3 * self.settings.compute.list_seconds
+        self._queue_confirmation(vm, priority, due)
+
+    def _queue_confirmation(self, vm: Tracked, priority: Priority, due: float) -> None:
+        call = partial(self._confirm, vm)
+        self.calls.queue(vm.zone).schedule(("confirm", vm.ref), vm.zone, priority, due, call)
+
+    async def _confirm(self, vm: Tracked, priority: Priority) -> None:
+        state = self.vms.read_states.get(vm.ref)
+        if state is None or (change := state.unconfirmed) is None:
+            return
+        if await self.lookups.make(vm.zone, change.name, priority):
+            state.settle(change)  # if the lookup didn't store it, the name is no longer this VM's
+            self.plan(vm)
+        elif state.unconfirmed is change:
+            pause = 0 if priority is Priority.REQUESTED else self.settings.compute.minute / 12
+            self._queue_confirmation(vm, max(priority, Priority.KEYLESS), clock() + pause)

@@ -1,10 +1,10 @@
-"""Carries each VM's limit on reads from one holder of a project to the next."""
+"""Hands each VM's recent reads on to the next poller, so that the VM's limit on reads holds."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from broker.pollers.budget import WINDOW_MINUTES
-from broker.pollers.schedule import EARLY_READS_A_MINUTE, REGULAR_READS_A_MINUTE, Target
+from broker.pollers.read_state import EARLY_READS_A_MINUTE, REGULAR_READS_A_MINUTE, ReadState
 from broker.runtime.jobs import RENEW_SECONDS
 from broker.store.leases import ABANDONED_AT
 
@@ -16,40 +16,35 @@ class RecentReads:
         self._inherited: dict[str, list[float]] = handover.get("reads", {})
         self._abandoned_at: float = handover.get(ABANDONED_AT, 0)
         self._assumed: tuple[float, ...] = ()
-        # None until the poller has loaded its VMs.
-        self._lately_read: set[Target] | None = None
+        self._lately_read: dict[str, ReadState] = {}
 
-    def note(self, target: Target) -> None:
-        self._lately_read = self._lately_read or set()
-        self._lately_read.add(target)
+    def note(self, ref: str, state: ReadState) -> None:
+        self._inherited = {}  # reads begin only once every VM has been restored
+        self._lately_read[ref] = state
 
-    def inherit(self, target: Target, now: float) -> None:
-        self.note(target)
-        tried_at, *early = self._inherited.get(target.vm.ref, [0])
-        target.tried_at = min(max(tried_at, target.vm.read_at), now)
-        target.early_reads = tuple(min(time, now) for time in early)
-        # A holder that fell silent went on until its next report was due, and may have read any VM.
+    def restore(self, ref: str, read_at: float, now: float) -> ReadState:
+        last_read, *early = self._inherited.get(ref, [0])
+        early_reads = tuple(min(time, now) for time in early)
+        # A poller that crashed went on until its next report was due, and may have read any VM.
         unreported = min(self._abandoned_at + RENEW_SECONDS, now)
-        if unreported > max((now - self._minute * WINDOW_MINUTES, *target.early_reads)):
-            target.early_reads = self._assumed = (unreported,) * EARLY_READS_A_MINUTE
+        if unreported > max((now - self._minute * WINDOW_MINUTES, *early_reads)):
+            early_reads = self._assumed = (unreported,) * EARLY_READS_A_MINUTE
+        state = self._lately_read[ref] = ReadState(min(max(last_read, read_at), now), early_reads)
+        return state
 
     def handover(self, now: float) -> dict[str, Any]:
-        """Only what still bears on a next read, so that it stays small in a large fleet."""
-        if self._lately_read is None:
-            return {"reads": self._inherited, ABANDONED_AT: self._abandoned_at}
+        """Only the reads that still delay a next one, so that it stays small in a large fleet."""
         early_since = now - self._minute * WINDOW_MINUTES
         regular_since = now - self._minute / REGULAR_READS_A_MINUTE
         self._lately_read = {
-            target
-            for target in self._lately_read
-            if target.busy
-            or target.tried_at > regular_since
-            or (
-                (early := target.early_reads) and early[-1] > early_since and early != self._assumed
-            )
+            ref: state
+            for ref, state in self._lately_read.items()
+            if state.reading
+            or state.last_read > regular_since
+            or ((early := state.early_reads) and early[-1] > early_since and early != self._assumed)
         }
         reads = {
-            target.vm.ref: [now if target.busy else max(target.tried_at, 0), *target.early_reads]
-            for target in self._lately_read
+            ref: [now if state.reading else max(state.last_read, 0), *state.early_reads]
+            for ref, state in self._lately_read.items()
         }
-        return {"reads": reads, ABANDONED_AT: self._abandoned_at}
+        return {"reads": self._inherited | reads, ABANDONED_AT: self._abandoned_at}

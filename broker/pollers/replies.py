@@ -1,8 +1,15 @@
-"""What is asked of Compute about VMs, and its replies as plain values."""
+"""Which fields the broker requests from Compute, and how a reply becomes plain values.
 
+To store a new fact about VMs, add it to `Facts` and to the `Instance` table, fill it in `_facts`,
+and name its field in `ALL_FIELDS`. Stored VMs then get it by themselves: see `_etag`.
+"""
+
+import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import orjson
@@ -10,7 +17,8 @@ from google.cloud import compute_v1
 from google.protobuf.json_format import ParseDict, ParseError
 
 from broker.instances.facts import Facts
-from broker.model import NAME_PATTERN, instance_ref
+from broker.instances.tracking import Listed
+from broker.model import NAME_PATTERN
 from broker.pollers import faults
 
 BRIEF_FIELDS = "id,name,status,fingerprint"
@@ -19,71 +27,63 @@ ALL_FIELDS = (
     "networkInterfaces/networkIP,disks(deviceName,type,boot),metadata/items,"
     "resourceStatus/effectiveInstanceMetadata"
 )
-
-
-def mark(zone: str, instance_id: str, name: str, status: str, etag: str) -> str:
-    """All that a routine listing says of a VM, so that one look-up tells whether it is news."""
-    return f"{zone} {instance_id} {name} {status} {etag}"
-
-
-class Listed(NamedTuple):
-    mark: str
-    ref: str
-    zone: str
-    instance_id: str
-    name: str
-    status: str
-    etag: str
-    # Only in a detailed listing.
-    facts: Facts | None
+LISTING_FIELDS = "items/*/instances({}),items/*/warning/code,unreachables,nextPageToken"
+_THIS_CODE = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
 
 
 class Page(NamedTuple):
-    project: str
-    marks: list[str]
-    facts: dict[str, Facts]
+    # Only a detailed listing has the facts.
+    vms: dict[Listed, Facts | None]
     unreachable: set[str]
     next_token: str
 
     @property
-    def instances(self) -> list[Listed]:
-        return list(map(self.listed, self.marks))
-
-    def listed(self, mark: str) -> Listed:
-        zone, instance_id, name, status, etag = mark.split(" ", 4)
-        ref = instance_ref(self.project, zone, instance_id)
-        return Listed(mark, ref, zone, instance_id, name, status, etag, self.facts.get(mark))
-
-
-def listing_mask(*, detailed: bool) -> str:
-    fields = ALL_FIELDS if detailed else BRIEF_FIELDS
-    return f"items/*/instances({fields}),items/*/warning/code,unreachables,nextPageToken"
+    def facts(self) -> list[Facts]:
+        return [facts for facts in self.vms.values() if facts]
 
 
 def page(project: str, body: bytes, *, detailed: bool) -> Page:
-    """Raises ParseError for what is not a listing."""
-    try:
-        listing = orjson.loads(body)
-        unreachable = set(map(_zone_or_all, listing.get("unreachables", ())))
-        whole = Page(project, [], {}, unreachable, listing.get("nextPageToken", ""))
+    with _parsed(body) as listing:
+        vms, unreachable = {}, set(map(_zone_or_all, listing.get("unreachables", ())))
         for scope, found in listing.get("items", {}).items():
-            zone, vms = scope.removeprefix("zones/"), found.get("instances", ())
+            zone = scope.removeprefix("zones/")
             if found.get("warning", {}).get("code") in ("UNREACHABLE", "PARTIAL_SUCCESS"):
                 unreachable.add(_zone_or_all(scope))
-            marks = [
-                mark(zone, vm["id"], vm["name"], vm.get("status", ""), vm.get("fingerprint", ""))
-                for vm in vms
-            ]
-            whole.marks.extend(marks)
-            if detailed:
-                described = (facts(project, zone, _message(vm)) for vm in vms)
-                whole.facts.update(zip(marks, described, strict=True))
+            for vm in found.get("instances", ()):
+                listed = Listed(zone, vm["id"], vm["name"], vm.get("status", ""), _etag(vm))
+                vms[listed] = _facts(project, zone, vm) if detailed else None
+        return Page(vms, unreachable, listing.get("nextPageToken", ""))
+
+
+def instance(project: str, zone: str, body: bytes) -> Facts:
+    with _parsed(body) as vm:
+        return _facts(project, zone, vm)
+
+
+def attributes(body: bytes, path: str | None) -> dict[str, str]:
+    with _parsed(body) as found:
+        reply = ParseDict(found, compute_v1.GuestAttributes.pb()(), ignore_unknown_fields=True)
+    if path and not reply.query_value.items:
+        return {path: reply.variable_value}
+    return {f"{item.namespace}/{item.key}": item.value for item in reply.query_value.items}
+
+
+@contextmanager
+def _parsed(body: bytes) -> Iterator[Any]:
+    """Raises ParseError if the body isn't JSON, or lacks what the block takes from it."""
+    try:
+        yield orjson.loads(body)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ParseError from error
-    return whole
 
 
-def facts(project: str, zone: str, vm: Any) -> Facts:
+def _etag(vm: Mapping[str, Any]) -> str:
+    """Differs when the VM changes, and when this file does, so an upgrade fetches each VM anew."""
+    return f"{vm.get('fingerprint', '')}/{_THIS_CODE}"
+
+
+def _facts(project: str, zone: str, fields: dict[str, Any]) -> Facts:
+    vm = ParseDict(fields, compute_v1.Instance.pb()(), ignore_unknown_fields=True)
     # Metadata can hold secrets, so nothing else of it leaves this function.
     metadata = {item.key: item.value for item in vm.metadata.items}
     created_at = datetime.fromisoformat(vm.creation_timestamp)
@@ -94,7 +94,7 @@ def facts(project: str, zone: str, vm: Any) -> Facts:
         instance_id=str(vm.id),
         name=vm.name,
         status=vm.status,
-        etag=vm.fingerprint,
+        etag=_etag(fields),
         labels=dict(sorted(vm.labels.items())),
         created_at=created_at.astimezone(UTC),
         started_at=(datetime.fromisoformat(started) if started else created_at).astimezone(UTC),
@@ -106,10 +106,6 @@ def facts(project: str, zone: str, vm: Any) -> Facts:
         internal_ip=next((nic.network_i_p for nic in vm.network_interfaces), None) or None,
         disks=[{"device_name": d.device_name, "type": d.type_, "boot": d.boot} for d in vm.disks],
     )
-
-
-def _message(vm: dict[str, Any]) -> Any:
-    return ParseDict(vm, compute_v1.Instance.pb()(), ignore_unknown_fields=True)
 
 
 def _zone_or_all(scope: str) -> str:

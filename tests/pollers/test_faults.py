@@ -4,7 +4,7 @@ from broker.pollers import faults
 
 
 @pytest.mark.parametrize(
-    ("status", "reason", "said", "code", "lasting", "cure"),
+    ("status", "reason", "said", "code", "lasting", "fix"),
     [
         (403, "rateLimitExceeded", "Quota exceeded.", "quota_exceeded", False, "calls_per_minute"),
         (429, "", "Too many.", "quota_exceeded", False, "calls_per_minute"),
@@ -30,10 +30,8 @@ from broker.pollers import faults
         (503, "backendError", "Later.", "compute_error", False, "keeps trying"),
     ],
 )
-def test_each_refusal_keeps_googles_words_and_adds_a_cure(
-    status, reason, said, code, lasting, cure
-):
+def test_each_refusal_keeps_googles_words_and_adds_a_fix(status, reason, said, code, lasting, fix):
     fault = faults.refused("get", "p", status, [reason], said)
     assert (fault.code, fault.lasting) == (code, lasting)
     assert said in fault.detail
-    assert cure in fault.detail.replace(said, "")
+    assert fix in fault.detail.replace(said, "")

@@ -1,9 +1,11 @@
-"""The pollers against the emulator, through Google's client."""
+"""The pollers against the emulator, over HTTP."""
 
 import time
 
 import pytest
+from sqlalchemy import select
 
+from broker.store.tables import Instance
 from tests.support.broker import (
     KEY,
     LABELS,
@@ -16,8 +18,8 @@ from tests.support.broker import (
 )
 
 OTHER_ZONE = "europe-west1-b"
-# Nothing is listed or read a second time unless it is asked for.
-ON_DEMAND = {"speed": 1, "list_seconds": 600, "settled_seconds": 600}
+# Nothing is listed or read a second time unless it is requested.
+ON_REQUEST = {"speed": 1, "list_seconds": 600, "settled_seconds": 600}
 
 
 def reads(cloud, **query):
@@ -69,19 +71,19 @@ def test_booting_vms_go_first_and_the_budget_holds(start_broker, cloud, boot):
 
 
 def test_a_refresh_looks_up_a_vm_that_no_listing_has_shown(start_broker, boot):
-    broker = start_broker(compute=ON_DEMAND)
+    broker = start_broker(compute=ON_REQUEST)
     eventually(lambda: source(broker)["health"] == "ok")
     vm = boot(attributes={KEY: new_key()})
     refresh(broker, project=PROJECT, zone=ZONE, name=vm.name)
     assert broker.await_key(vm, "approved")
 
 
-def test_a_knock_counts_only_for_a_listed_vm_with_no_key(start_broker, boot, cloud):
+def test_a_sign_in_attempt_counts_only_for_a_listed_vm_with_no_key(start_broker, boot, cloud):
     keyed, keyless = (
         boot("keyed", attributes={KEY: new_key()}, age_seconds=9999),
         boot(age_seconds=9999),
     )
-    broker = start_broker(compute=ON_DEMAND | {"list_seconds": 0.2})
+    broker = start_broker(compute=ON_REQUEST | {"list_seconds": 0.2})
     broker.await_key(keyed, "held")
     eventually(lambda: broker.instance(keyless)["read_at"])
     since = time.time()
@@ -94,9 +96,9 @@ def test_a_knock_counts_only_for_a_listed_vm_with_no_key(start_broker, boot, clo
 
 
 @pytest.mark.parametrize("method", ["getGuestAttributes", "get"])
-def test_a_prompt_outlives_one_failed_call(start_broker, boot, cloud, method):
+def test_a_refresh_outlives_one_failed_call(start_broker, boot, cloud, method):
     vm = boot(attributes={STATUS: "ready"})
-    broker = start_broker(compute=ON_DEMAND)
+    broker = start_broker(compute=ON_REQUEST)
     eventually(lambda: (broker.instance(vm) or {}).get("read_at"))
     cloud.publish(vm, KEY, new_key())
     since = time.time()
@@ -130,7 +132,7 @@ def test_attributes_enabled_for_a_whole_project_are_noticed(start_broker, boot, 
 
 def test_refreshing_without_end_stays_within_a_vms_reads(start_broker, boot, cloud):
     vm = boot(status="TERMINATED")
-    broker = start_broker(compute=ON_DEMAND)
+    broker = start_broker(compute=ON_REQUEST)
     began = time.monotonic()
     for _ in range(40):
         refresh(broker, project=PROJECT, zone=ZONE, name=vm.name)
@@ -260,7 +262,7 @@ def test_invented_zones_share_a_bounded_number_of_budgets(broker, cloud):
     assert source(broker)["health"] == "ok"
 
 
-def test_a_fault_of_a_rare_call_clears_once_it_is_mended(broker, boot, cloud):
+def test_a_fault_of_a_rare_call_clears_once_it_is_fixed(broker, boot, cloud):
     vm = boot()
     eventually(lambda: broker.instance(vm))
     cloud.fault("no_permission", method="get")
@@ -277,3 +279,14 @@ def test_a_vm_that_only_the_filter_lets_through_is_looked_up_once(start_broker, 
     boot("other")
     let_listings_pass(cloud, 8)
     assert [call.method for call in cloud.calls(name="other", zone=ZONE)] == ["get"]
+
+
+def test_stored_vms_get_the_facts_that_an_earlier_release_did_not_store(broker, boot, cloud):
+    vm = boot(group="web", age_seconds=9999)
+    eventually(lambda: broker.instance(vm))
+    broker.stop()
+    with broker.open_database() as database, database.write() as tx:
+        row = tx.session.scalars(select(Instance)).one()
+        row.group, row.etag = None, cloud.describe(vm)["fingerprint"]
+    broker.start()
+    eventually(lambda: broker.instance(vm)["group"] == "web")

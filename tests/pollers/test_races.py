@@ -1,11 +1,11 @@
-"""Calls that cross with a change, and faults that must stay in their corner."""
+"""Calls that cross with a change, and faults that must not spread."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from google.auth.credentials import AnonymousCredentials
 from google.auth.exceptions import RefreshError, TransportError
-from google.cloud import compute_v1
 
 from tests.support.broker import KEY, LABELS, PROJECT, SOURCE, STATUS, ZONE, eventually, new_key
 
@@ -89,14 +89,15 @@ def test_a_failing_or_mistyped_zone_does_not_fail_its_source(broker, boot, cloud
 
 @pytest.mark.parametrize(("cause", "status"), [(TransportError(), 408), (None, 424)])
 def test_only_refused_credentials_end_a_wait(broker, boot, monkeypatch, cause, status):
-    def fail(*_, **__):
-        raise RefreshError("No token.") from cause
+    def fail(self, request, method, url, headers):
+        if "/zones/" in url:
+            raise RefreshError("No token.") from cause
 
-    monkeypatch.setattr(compute_v1.InstancesClient, "get", fail)
+    monkeypatch.setattr(AnonymousCredentials, "before_request", fail)
     assert broker.wait("key", boot(labels={}), timeout=2).status_code == status
 
 
 def test_masks_go_out_in_the_form_that_compute_documents(broker, boot, cloud):
     vm = boot(attributes={KEY: new_key()})
     broker.await_key(vm, "approved")
-    assert all("fields=" in call.query for call in cloud.calls(method="aggregatedList"))
+    assert {"fields=" in call.query for call in cloud.calls(method="aggregatedList")} == {True}

@@ -1,5 +1,10 @@
+from broker.emulator import SWITCHES
 from soak import switches
 
 
 def test_the_results_are_the_same_however_compute_behaves_where_it_is_unverified():
-    assert [result.seen for result in switches.run(quick=True) if not result.held] == []
+    combinations = switches.combinations(quick=True)
+    tried = {pair for combination in combinations for pair in combination.items()}
+    assert tried == {(name, value) for name, values in SWITCHES.items() for value in values}
+    [result] = switches.run(quick=True)
+    assert (result.held, result.seen) == (True, f"the same results in {len(combinations)} runs")

@@ -1,0 +1,95 @@
+"""One project's calls to Compute: a queue and a budget for each region, and each call's outcome."""
+
+import asyncio
+from collections.abc import Awaitable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from broker.instances.facts import Facts
+from broker.instances.tracking import Tracked
+from broker.model import instance_ref
+from broker.pollers import faults
+from broker.pollers.budget import Budget, Priority
+from broker.pollers.call_queue import CallQueue
+from broker.pollers.clock import clock
+from broker.pollers.compute import Compute, ComputeError
+from broker.pollers.health import Health
+from broker.pollers.replies import Page
+from broker.runtime.jobs import RENEW_SECONDS, HeldLease
+from broker.store.leases import ABANDONED_AT
+
+T = TypeVar("T")
+
+# In place of a zone, for listings, which have a quota of their own.
+LISTINGS = "*"
+# More than Google has. Anyone with a token can name a zone, and must not get a budget for each.
+MAX_REGIONS = 64
+
+
+@dataclass
+class Calls:
+    """`list_page` waits for the budget itself. `get` and `read` must be started by `queue`."""
+
+    compute: Compute
+    project: str
+    lease: HeldLease
+    health: Health
+    tasks: asyncio.TaskGroup
+
+    def __post_init__(self) -> None:
+        handover = self.lease.claim.handover
+        self._queues: dict[str, CallQueue] = {}
+        self._unreported_until = min(handover.get(ABANDONED_AT, 0) + RENEW_SECONDS, clock())
+        self._budgets = {r: self._new_budget(r) for r in handover.get("spending", {})}
+
+    def queue(self, zone: str) -> CallQueue:
+        region = "global" if zone == LISTINGS else self._region(zone)
+        if region not in self._queues:
+            budget = self._budgets[region] = self._budgets.get(region) or self._new_budget(region)
+            self._queues[region] = CallQueue(budget, clock, lambda: self.lease.is_valid)
+            self.tasks.create_task(self._queues[region].run())
+        return self._queues[region]
+
+    async def list_page(self, labels: Mapping[str, str], token: str, *, detailed: bool) -> Page:
+        await self.queue(LISTINGS).wait_for_slot(Priority.KEYLESS)
+        reply = self.compute.list_page(self.project, labels, token, detailed=detailed)
+        return await self._observe("list", LISTINGS, clock(), reply)
+
+    async def get(self, zone: str, handle: str) -> Facts | None:
+        reply = self.compute.get(self.project, zone, handle)
+        return await self._observe("get", zone, instance_ref(self.project, zone, handle), reply)
+
+    async def read(self, vm: Tracked, path: str | None) -> dict[str, str]:
+        reply = self.compute.read(self.project, vm.zone, vm.name, path)
+        return await self._observe("getGuestAttributes", vm.zone, vm.ref, reply)
+
+    def handover(self, now: float) -> dict[str, Any]:
+        spending = {region: budget.spending(now) for region, budget in self._budgets.items()}
+        active = {region: spent for region, spent in spending.items() if spent["by_minute"]}
+        return {"spending": active, "recent": {r: self._budgets[r].recent() for r in active}}
+
+    async def _observe(self, call: str, zone: str, subject: object, reply: Awaitable[T]) -> T:
+        began = clock()
+        try:
+            result = await reply
+        except ComputeError as error:
+            if error.fault.code == faults.QUOTA:
+                self.queue(zone).budget.slow_down(clock())
+            await self.health.failed(call, error.fault, zone, subject, began)
+            raise
+        await self.health.succeeded(call)
+        return result
+
+    def _region(self, zone: str) -> str:
+        region = zone.rpartition("-")[0]
+        known = region in self._budgets or len(self._budgets) < MAX_REGIONS
+        return region if known and "-" in region else "other"
+
+    def _new_budget(self, region: str) -> Budget:
+        settings, handover = self.lease.runtime.settings.compute, self.lease.claim.handover
+        budget = Budget(settings.calls_per_minute, settings.minute)
+        if spending := handover.get("spending", {}).get(region):
+            budget.inherit(spending, handover["recent"][region], clock())
+        if self._unreported_until > clock() - settings.minute:
+            budget.assume_unreported(self._unreported_until)
+        return budget

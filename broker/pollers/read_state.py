@@ -1,0 +1,103 @@
+"""The state machine for reading one VM's attributes. It does no I/O, and is told the time.
+
+    idle --start--> reading --end--> idle
+                       |
+                       +--found_change--> unconfirmed --settle--> idle
+
+A read goes by name, and names are reused. So a change stays unconfirmed until a later call shows
+which VM has the name. Meanwhile the VM is read again only if somebody requests it.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from broker.config import Source
+from broker.instances.facts import Reading
+from broker.pollers import readings
+from broker.pollers.budget import WINDOW_MINUTES
+
+# Google allows a VM ten queries a minute, and the guest needs some. We take at most eight:
+REGULAR_READS_A_MINUTE = 6
+EARLY_READS_A_MINUTE = 2
+
+
+class Change(NamedTuple):
+    """Attributes that differ from the stored ones, and the name and time of their read."""
+
+    reading: Reading
+    name: str
+    began: float
+    ended: float
+
+
+class ReadState:
+    """Others may look at the fields. Only these methods change them."""
+
+    def __init__(self, last_read: float = -math.inf, early_reads: tuple[float, ...] = ()) -> None:
+        self.reading = False
+        self.requested = False
+        self.unconfirmed: Change | None = None
+        # How many reads in a row have failed.
+        self.failures = 0
+        # When the last read ended, however it went, and the last few that were made early.
+        self.last_read = last_read
+        self.early_reads = early_reads
+        # An oversized VM's essential attributes are read one by one, and collected here.
+        self.parts: dict[str, str | None] | None = None
+
+    def free_at(self, minute: float, *, early: bool) -> float:
+        """When the VM's limit allows another read. An early one needn't keep to the even pace."""
+        regular = max((self.last_read, *self.early_reads)) + minute / REGULAR_READS_A_MINUTE
+        if not early:
+            return regular
+        if len(self.early_reads) < EARLY_READS_A_MINUTE:
+            return -math.inf
+        return min(regular, self.early_reads[0] + minute * WINDOW_MINUTES)
+
+    def request(self) -> None:
+        """Somebody wants a fresh read. One that is already under way doesn't count."""
+        self.requested = True
+
+    def start(self, source: Source) -> str | None:
+        """Returns the one attribute to read, or None to read them all."""
+        self.reading, self.requested = True, False
+        if self.parts is None:
+            return None
+        return next(path for path in readings.essentials(source) if path not in self.parts)
+
+    def count_call(self, began: float, ended: float, minute: float) -> None:
+        if began < self.free_at(minute, early=False):
+            self.early_reads = (*self.early_reads, ended)[-EARLY_READS_A_MINUTE:]
+        self.last_read = ended
+
+    def failed(self, *, retry: bool = False) -> None:
+        """With `retry`, the first failure in a row is tried again at once."""
+        self.failures += 1
+        self.requested |= retry and self.failures == 1
+
+    def answered(
+        self, source: Source, path: str | None, values: Mapping[str, str] | None
+    ) -> Reading | None:
+        """Takes None for a reply that was too large. Returns None while parts are left to read."""
+        self.failures = 0
+        if self.parts is None or path is None:
+            self.parts = {} if values is None else None
+            return None if values is None else readings.of(source, values)
+        self.parts[path] = values.get(path) if values else None
+        if len(self.parts) < len(readings.essentials(source)):
+            return None
+        parts, self.parts = self.parts, None
+        found = {path: value for path, value in parts.items() if value is not None}
+        return readings.of(source, found, oversized=True)
+
+    def found_change(self, change: Change) -> None:
+        self.unconfirmed = change
+
+    def settle(self, change: Change | None) -> None:
+        """The change was stored or discarded. A newer one, found meanwhile, stays unconfirmed."""
+        if self.unconfirmed is change:
+            self.unconfirmed = None
+
+    def end(self) -> None:
+        self.reading = False
