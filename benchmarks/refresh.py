@@ -1,4 +1,4 @@
-"""How soon a published key is approved when its VM is prompted."""
+"""How soon a published key is approved when its VM is refreshed."""
 
 import statistics
 import time

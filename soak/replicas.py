@@ -23,8 +23,8 @@ PROJECTS = ("acme-a", "acme-b", "acme-c")
 CALLS_PER_MINUTE = 200
 READS_OF_A_VM = 8
 TAKEOVER_SECONDS = 15
-# Its VMs never publish a key, so they want more calls than there are. Some are prompted, too.
-CROWDED_ZONE, CROWD, PROMPTED = "us-central1-a", 40, 10
+# Its VMs never publish a key, so they want more calls than there are. Some are refreshed, too.
+CROWDED_ZONE, CROWD, REFRESHED = "us-central1-a", 40, 10
 
 # The database itself notes which process wrote about a project, and who held its lease just then.
 WITNESS = """
@@ -41,7 +41,7 @@ CREATE TRIGGER noted AFTER UPDATE ON sources FOR EACH ROW EXECUTE FUNCTION note_
 """
 LAST_WRITER = "SELECT writer FROM writes WHERE project = %s ORDER BY at DESC LIMIT 1"
 WRITTEN_SINCE = "SELECT count(DISTINCT project) FROM writes WHERE at > to_timestamp(%s)"
-# A holder's name is one process's, so any second writer under it was stale.
+# A replica's name is one process's, so any second writer under it was stale.
 STALE_WRITERS = """
 SELECT count(*) FROM (
     SELECT FROM writes GROUP BY replica HAVING count(DISTINCT writer) > 1 OR replica = '') AS stale
@@ -69,8 +69,8 @@ class Replicas:
         row = self._sql.execute(query, values).fetchone()
         return row and row[0]
 
-    def prompt(self) -> None:
-        vm = {"zone": CROWDED_ZONE, "name": f"idle-{self._random.randrange(PROMPTED)}"}
+    def refresh(self) -> None:
+        vm = {"zone": CROWDED_ZONE, "name": f"idle-{self._random.randrange(REFRESHED)}"}
         body = {"project": self._random.choice(PROJECTS), **vm}
         with suppress(httpx.TransportError):
             self._random.choice(self._rig.brokers).http.post("/v1/refresh", json=body, timeout=0.5)
@@ -78,27 +78,27 @@ class Replicas:
     # Each fault returns the seconds until every project was being polled again.
 
     def kill(self) -> float:
-        holder = self._holder()
-        holder.kill()
+        polling = self._polling()
+        polling.kill()
         return self._recovery()
 
     def freeze(self) -> float:
-        holder = self._holder()
-        holder.process.send_signal(signal.SIGSTOP)
-        return self._thaw_after_recovery(holder)
+        polling = self._polling()
+        polling.process.send_signal(signal.SIGSTOP)
+        return self._thaw_after_recovery(polling)
 
     def freeze_in_a_write(self) -> float:
-        holder = self._holder()
-        number, deadline = self._rig.brokers.index(holder), time.monotonic() + 60
+        polling = self._polling()
+        number, deadline = self._rig.brokers.index(polling), time.monotonic() + 60
         while time.monotonic() < deadline:
             if self.ask(LOCK_HOLDER) == number:
-                holder.process.send_signal(signal.SIGSTOP)
+                polling.process.send_signal(signal.SIGSTOP)
                 time.sleep(0.2)
                 if self.ask(LOCK_HOLDER) == number:
-                    return 0.2 + self._thaw_after_recovery(holder)
-                holder.process.send_signal(signal.SIGCONT)
+                    return 0.2 + self._thaw_after_recovery(polling)
+                polling.process.send_signal(signal.SIGCONT)
             time.sleep(0.002)
-        raise TimeoutError("the holder was never caught with the write lock")
+        raise TimeoutError("the polling replica was never caught with the write lock")
 
     def restart_database(self, down_for: float) -> float:
         self._server.stop()
@@ -116,7 +116,7 @@ class Replicas:
         self._sql = self._rig.enter_context(psycopg.connect(self._url, autocommit=True))
         return self._sql
 
-    def _holder(self) -> BrokerProcess:
+    def _polling(self) -> BrokerProcess:
         self._recovery()
         return self._rig.brokers[self.ask(LAST_WRITER, self._random.choice(PROJECTS))]
 
@@ -125,9 +125,9 @@ class Replicas:
         within(60, lambda: self.ask(WRITTEN_SINCE, began + 0.1) == len(PROJECTS))
         return time.time() - began
 
-    def _thaw_after_recovery(self, holder: BrokerProcess) -> float:
+    def _thaw_after_recovery(self, polling: BrokerProcess) -> float:
         seconds = self._recovery()
-        holder.process.send_signal(signal.SIGCONT)
+        polling.process.send_signal(signal.SIGCONT)
         return seconds
 
 
@@ -141,14 +141,14 @@ def run(quick: bool) -> Iterator[Result]:
         )
         rig.begin(Churn(rig.cloud, PROJECTS, size=9), pause=1)
         faults = {
-            "the holder frozen with the write lock": replicas.freeze_in_a_write,
+            "the polling replica frozen with the write lock": replicas.freeze_in_a_write,
             "the database restarted": lambda: replicas.restart_database(1 if quick else 12),
-            "the holder killed": replicas.kill,
+            "the polling replica killed": replicas.kill,
         }
         if not quick:
-            faults["the holder frozen"] = replicas.freeze
+            faults["the polling replica frozen"] = replicas.freeze
         seconds = defaultdict(list)
-        with repeating(replicas.prompt, 0.1):
+        with repeating(replicas.refresh, 0.1):
             for _ in range(1 if quick else 3):
                 for name, fault in faults.items():
                     replicas.replace_the_dead()

@@ -50,7 +50,7 @@ def test_plain_http_beyond_loopback_needs_consent(cli, broker, monkeypatch):
 
 
 def test_a_missing_wrong_or_narrow_token_is_denied(cli, broker, monkeypatch):
-    for token, cure in (
+    for token, fix in (
         ("", "Set BROKER_TOKEN"),
         ("bbt_wrong", "unknown, expired or revoked"),
         ("two\r\nlines: secret", "one token"),
@@ -59,7 +59,7 @@ def test_a_missing_wrong_or_narrow_token_is_denied(cli, broker, monkeypatch):
     ):
         monkeypatch.setenv("BROKER_TOKEN", token)
         error = cli("webhooks").error(Exit.DENIED)
-        assert cure in error and "secret" not in error
+        assert fix in error and "secret" not in error
 
 
 def test_variables_and_token_files_work_as_people_save_them(cli, broker, monkeypatch, tmp_path):

@@ -52,15 +52,15 @@ def test_replicas_that_start_together_migrate_once(database_url):
 
 
 def test_a_replica_that_polls_nothing_serves_waits_and_prompts(start_broker, boot):
-    holder = start_broker(compute=SLEEPY)
-    await_listing(holder)
-    before, other = pollers(holder), start_broker(compute=SLEEPY)
+    polling = start_broker(compute=SLEEPY)
+    await_listing(polling)
+    before, other = pollers(polling), start_broker(compute=SLEEPY)
 
     key = new_key().strip()
     assert other.wait("key", boot("waited", attributes={KEY: key})).json()["value"].strip() == key
-    vm = boot("prompted", attributes={KEY: new_key()})
-    prompt = {"project": vm.project, "zone": vm.zone, "name": vm.name}
-    assert other.http.post("/v1/refresh", json=prompt).status_code == 202
+    vm = boot("refreshed", attributes={KEY: new_key()})
+    refresh = {"project": vm.project, "zone": vm.zone, "name": vm.name}
+    assert other.http.post("/v1/refresh", json=refresh).status_code == 202
     other.await_key(vm, "approved")
     assert other.wait("key", boot("unlabelled", labels={})).json()["code"] == "not_selected"
     assert pollers(other) == before
