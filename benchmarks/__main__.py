@@ -11,6 +11,7 @@ ALL = [
     "clients",
     "reading",
     "waits",
+    "fleet_waits",
     "webhooks",
     "dashboard",
     "scale",

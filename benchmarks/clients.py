@@ -5,10 +5,13 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
+
+import httpx
 
 from benchmarks.harness import Row, emulated_cloud, median_seconds, running_broker, seconds
 from benchmarks.seeding import ZONES, settled
@@ -19,6 +22,7 @@ from tests.support.tools import tool
 
 FLEET = 1000
 WAIT = f"/v1/wait?for=key&project={PROJECT}&count={FLEET}"
+FROM_MEMORY = f"{WAIT}&timeout=0"
 
 _BY_HTTP = """
 variable "url" {}
@@ -119,13 +123,14 @@ def _terraform(
         return took
 
     by_http = prepare("http", _BY_HTTP)
-    timed = {}
-    for form, path in (("", WAIT), (", with `brief=true`", f"{WAIT}&brief=true")):
-        with _static_file(folder, broker.http.get(path).content) as file_url:
-            # In turns, so that a slow spell of the machine falls on both.
-            urls = (broker.url + path, file_url)
-            pairs = [[apply(by_http, url=u, token=broker.token) for u in urls] for _ in range(11)]
-        timed[form] = tuple(map(median, zip(*pairs, strict=True)))
+    with _static_file(folder, broker.http.get(WAIT).content) as file_url:
+        # In turns, so that a slow spell of the machine falls on all.
+        urls = (broker.url + FROM_MEMORY, broker.url + WAIT, file_url)
+        rounds = [
+            [*(apply(by_http, url=url, token=broker.token) for url in urls), _list_once(cloud)]
+            for _ in range(9)
+        ]
+    known, confirmed, file, listing = map(median, zip(*rounds, strict=True))
     # What Terraform takes to start, which no server can save.
     with _static_file(folder, b'{"instances": []}') as file_url:
         floor = median(apply(by_http, {}, url=file_url) for _ in range(11))
@@ -135,23 +140,32 @@ def _terraform(
     zones = {vm["name"]: vm["zone"] for vm in fleet}
     google = apply(prepare("google", _BY_GOOGLE), project=PROJECT, attribute=KEY, zones=zones)
 
-    for form, (ours, file) in timed.items():
-        work = f"`terraform apply` reading {FLEET:,} keys{form}"
-        yield Row(
-            work,
-            f"{ours:.2f} s, {google / ours:.0f}x faster",
-            f"`google_compute_instance_guest_attributes`: {google:.1f} s; "
-            f"a static file with no keys: {floor:.2f} s, {google / floor:.0f}x faster",
-            "40x faster",
-            google / ours >= 40,
-        )
-        yield Row(
-            work,
-            f"{ours:.2f} s, {ours / file:.2f}x",
-            f"The same body from a static file: {file:.2f} s",
-            "Within 1.2x",
-            ours / file <= 1.2,
-        )
+    yield Row(
+        f"`terraform apply` reading {FLEET:,} keys, with `timeout=0`",
+        f"{known:.2f} s, {google / known:.0f}x faster",
+        f"`google_compute_instance_guest_attributes`: {google:.1f} s; "
+        f"a static file with no keys: {floor:.2f} s, {google / floor:.0f}x faster",
+        "40x faster",
+        google / known >= 40,
+    )
+    yield Row(
+        "The same, with each VM confirmed by Compute",
+        f"{confirmed:.2f} s, {confirmed / (file + listing):.2f}x",
+        f"The same body from a static file, {file:.2f} s, and one listing, {listing:.2f} s",
+        "Within 1.2x",
+        confirmed <= 1.2 * (file + listing),
+    )
+
+
+def _list_once(cloud: Control) -> float:
+    """The seconds that Compute takes to list the fleet's ids."""
+    url = f"{cloud.url}/compute/v1/projects/{PROJECT}/aggregated/instances"
+    query = {"fields": "items/*/instances/id,nextPageToken"}
+    with httpx.Client(trust_env=False, verify=False) as http:
+        began = time.perf_counter()
+        while token := http.get(url, params=query).raise_for_status().json().get("nextPageToken"):
+            query["pageToken"] = token
+    return time.perf_counter() - began
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """One project's calls to Compute: a queue and a budget for each region, and each call's outcome."""
 
 import asyncio
-from collections.abc import Awaitable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -28,7 +28,7 @@ MAX_REGIONS = 64
 
 @dataclass
 class Calls:
-    """`list_page` waits for the budget itself. `get` and `read` must be started by `queue`."""
+    """`pages` waits for the budget itself. `get` and `read` must be started by `queue`."""
 
     compute: Compute
     project: str
@@ -50,10 +50,17 @@ class Calls:
             self.tasks.create_task(self._queues[region].run())
         return self._queues[region]
 
-    async def list_page(self, labels: Mapping[str, str], token: str, *, detailed: bool) -> Page:
-        await self.queue(LISTINGS).wait_for_slot(Priority.KEYLESS)
-        reply = self.compute.list_page(self.project, labels, token, detailed=detailed)
-        return await self._observe("list", LISTINGS, clock(), reply)
+    async def pages(
+        self, labels: Mapping[str, str], priority: Priority, *, detailed: bool, names: str = ""
+    ) -> AsyncIterator[Page]:
+        page = None
+        while page is None or page.next_token:
+            await self.queue(LISTINGS).wait_for_slot(priority)
+            token = page.next_token if page else ""
+            reply = self.compute.list_page(
+                self.project, labels, token, detailed=detailed, names=names
+            )
+            yield (page := await self._observe("list", LISTINGS, clock(), reply))
 
     async def get(self, zone: str, handle: str) -> Facts | None:
         reply = self.compute.get(self.project, zone, handle)

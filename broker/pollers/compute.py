@@ -73,9 +73,18 @@ class Compute:
         self._threads = ThreadPoolExecutor(MAX_THREADS, "compute")
 
     async def list_page(
-        self, project: str, labels: Mapping[str, str], token: str, *, detailed: bool
+        self,
+        project: str,
+        labels: Mapping[str, str],
+        token: str,
+        *,
+        detailed: bool,
+        names: str = "",
     ) -> Page:
-        return await self._call("list", project, self._list, labels, token, detailed)
+        """The VMs with these labels and, if that is given, a name that matches this pattern."""
+        return await self._call(
+            "list", project, self._list, _filter(labels, names), token, detailed
+        )
 
     async def get(self, project: str, zone: str, handle: str) -> Facts | None:
         """By name or instance id. None if there is no such VM."""
@@ -99,13 +108,9 @@ class Compute:
             fault = faults.no_answer(self.endpoint, error)
         raise ComputeError(fault)
 
-    def _list(self, project: str, labels: Mapping[str, str], token: str, detailed: bool) -> Page:
-        terms = (
-            f"(labels.{k}:*)" if v in ("*", "") else f'(labels.{k} = "{v}")'
-            for k, v in labels.items()
-        )
+    def _list(self, project: str, matching: str, token: str, detailed: bool) -> Page:
         mask = LISTING_FIELDS.format(ALL_FIELDS if detailed else BRIEF_FIELDS)
-        query = {"filter": " ".join(terms) or None, "pageToken": token or None, "fields": mask}
+        query = {"filter": matching or None, "pageToken": token or None, "fields": mask}
         reply = self._send(f"{project}/aggregated/instances", query, LIST_SECONDS)
         return replies.page(project, reply.content, detailed=detailed)
 
@@ -164,6 +169,16 @@ def _credentials(settings: config.Compute) -> Any:
         # As in Google's clients, a key file signs its own tokens and needs no token server.
         return found.with_always_use_jwt_access(True)  # type: ignore[no-untyped-call]
     return found
+
+
+def _filter(labels: Mapping[str, str], names: str) -> str:
+    if not names:
+        terms = [
+            f"labels.{k}:*" if v in ("*", "") else f'labels.{k} = "{v}"' for k, v in labels.items()
+        ]
+    else:  # Compute's other dialect, in which every term is a regular expression
+        terms = [f'name eq "{names}"', *(f'labels.{k} eq "{v}"' for k, v in labels.items() if v)]
+    return " ".join(f"({term})" for term in terms)
 
 
 def _message(error: GoogleAPICallError) -> str:

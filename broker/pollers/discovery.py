@@ -112,10 +112,7 @@ class Discovery:
     async def _pages(self, *, detailed: bool) -> AsyncIterator[Page]:
         sources, project = self.lease.runtime.settings.sources, self.calls.project
         for labels in {str(s.labels): s.labels for s in sources if s.project == project}.values():
-            page = await self.calls.list_page(labels, "", detailed=detailed)
-            yield page
-            while page.next_token:
-                page = await self.calls.list_page(labels, page.next_token, detailed=detailed)
+            async for page in self.calls.pages(labels, Priority.KEYLESS, detailed=detailed):
                 yield page
 
     def _is_changed(self, vm: Listed) -> bool:

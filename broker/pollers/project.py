@@ -13,6 +13,7 @@ from broker.pollers.calls import Calls
 from broker.pollers.clock import clock
 from broker.pollers.compute import Compute
 from broker.pollers.discovery import Discovery
+from broker.pollers.fleet_members import FleetMembers
 from broker.pollers.health import Health
 from broker.pollers.known_vms import KnownVms
 from broker.pollers.lookups import Lookups
@@ -47,11 +48,15 @@ class ProjectPoller:
         self._lookups = lookups = Lookups(calls, vms, requests, minute, self._listing_due.set)
         self._reader: Reader = Reader(settings, calls, vms, lookups, requests, self._recent_reads)
         self._discovery = Discovery(lease, calls, vms, lookups, requests)
+        self._fleets = FleetMembers(
+            lease.runtime, calls, vms, lookups, requests, self._listing_due.set
+        )
 
     async def run(self) -> None:
         runtime, settings = self._lease.runtime, self._lease.runtime.settings.compute
         async with self._tasks:
             await self._load()
+            self._tasks.create_task(self._fleets.run())
             with ExitStack() as stack:
                 stack.enter_context(runtime.listening(lambda changes: self._take(changes.requests)))
                 self._every(stack, settings.list_seconds, self._listing_due.set)
@@ -108,6 +113,8 @@ class ProjectPoller:
                 self._replan(old or Question())
                 self._serve(request.question)
                 self._replan(request.question)
+                if request.question.round > request.answer.round:
+                    self._fleets.confirm_for(request_id)
 
     def _serve(self, question: Question) -> None:
         refs = self._lookups.known(question.zone, question.handle)

@@ -4,9 +4,10 @@ Any replica takes a request, but only one polls each project. That one writes ba
 learnt since the request reached it. So a wait knows that a fact is fresh, without comparing clocks.
 """
 
+import sys
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sqlalchemy import select
 
@@ -23,8 +24,11 @@ class Question(NamedTuple):
     read: bool = True
     # False for a refresh request, which is served once and needs no answer.
     waiting: bool = True
-    # The refs of the members that a fleet wait still lacks.
+    # The refs of the members that a replica's fleet waits still lack. They are read sooner.
     lacking: Sequence[str] = ()
+    # A fleet wait's `InstanceFilter`. Each new round has Compute confirm the VMs that it matches.
+    fleet: Mapping[str, Any] | None = None
+    round: int = 0
 
 
 class Answer(NamedTuple):
@@ -34,6 +38,9 @@ class Answer(NamedTuple):
     # The instance id whose attributes have been read, and stored if they had changed.
     read: str | None = None
     fault: Fault | None = None
+    # The last round that was finished, and the refs of the members that Compute did not confirm.
+    round: int = 0
+    unconfirmed: Sequence[str] = ()
 
 
 class PollRequest(NamedTuple):
@@ -77,12 +84,14 @@ def load(
     requests = {}
     for row in db.session.connection().execute(query):
         fault = row.answer.get("fault")
+        # Many waits can name the same members.
+        unconfirmed = tuple(map(sys.intern, row.answer.get("unconfirmed", ())))
         requests[row.id] = PollRequest(
             row.id,
             row.project,
             Question(**row.question),
             (row.expires_at - db.now).total_seconds(),
-            Answer(**{**row.answer, "fault": fault and Fault(*fault)}),
+            Answer(**{**row.answer, "fault": fault and Fault(*fault), "unconfirmed": unconfirmed}),
         )
     return requests
 

@@ -2,11 +2,9 @@
 
 import asyncio
 import time
-import uuid
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 
 from broker.auth import visibility
 from broker.errors import Problem, Unavailable
@@ -14,43 +12,36 @@ from broker.model import Principal
 from broker.runtime import poll_requests
 from broker.runtime.batcher import Batcher
 from broker.runtime.changes import Changes
+from broker.runtime.poll_requests import PollRequest, Question
 from broker.runtime.runtime import Runtime
-from broker.waits import result
+from broker.waits import one_vm
+from broker.waits.fleet import FleetWait
+from broker.waits.lacking import LackingMembers
 from broker.waits.request import WaitRequest
+from broker.waits.result import Pending, Ready
+from broker.waits.wait import Wait
 
 MAX_OPEN = 10_000
-# A fleet wait tells the poller whom it still lacks at most this often.
-UPDATE_SECONDS = 2
-# Even past `until`, a stored value is given once Compute confirms which VM has the name.
+# Even past `until`, a stored value is given once Compute confirms that its VM exists.
 CONFIRM_SECONDS = 15
-
-
-@dataclass(eq=False, slots=True)
-class _Wait:
-    request: WaitRequest
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    woken: asyncio.Event = field(default_factory=asyncio.Event)
-    answer: poll_requests.Answer = field(default_factory=poll_requests.Answer)
-    posted: poll_requests.Question | None = None
-
-    @property
-    def topic(self) -> str:
-        request = self.request
-        return request.ref(request.handle) if request.handle else request.project
 
 
 class OpenWaits:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._open: dict[str, _Wait] = {}
-        self._by_topic: defaultdict[str, set[_Wait]] = defaultdict(set)
-        self._results = Batcher(runtime.read, result.judge_each)
+        self._open: dict[str, Wait] = {}
+        # By what wakes them: one VM's ref or project/zone/name, or for a fleet its project.
+        self._by_topic: defaultdict[str, set[Wait]] = defaultdict(set)
+        self._judging = Batcher(runtime.read, one_vm.judge_each)
         self._posts = Batcher(runtime.write, poll_requests.post)
+        self._lacking = LackingMembers(self._posts.submit)
+        # A project's fleets are judged one at a time, which leaves room for every other request.
+        self._turns: defaultdict[str, asyncio.Semaphore] = defaultdict(asyncio.Semaphore)
 
     def __len__(self) -> int:
         return len(self._open)
 
-    async def wait(self, who: Principal, request: WaitRequest) -> result.Ready:
+    async def wait(self, who: Principal, request: WaitRequest) -> Ready:
         visibility.require_project(self._runtime.settings, who, request.project)
         request.require_stored(self._runtime.settings)
         seconds = request.timeout
@@ -58,29 +49,17 @@ class OpenWaits:
             seconds = min(seconds, (request.until - self._runtime.database.clock()).total_seconds())
         deadline = time.monotonic() + seconds
         confirm_by = max(deadline, time.monotonic() + min(request.timeout, CONFIRM_SECONDS))
-        next_update = 0.0
-        with self._admitted(request) as wait:
+        with self._opened(request) as wait:
             while not self._runtime.stopping:
-                wait.woken.clear()
-                found = await self._results.submit((request, wait.answer))
-                if isinstance(found, Problem):
-                    raise found
-                if not isinstance(found, result.Pending):
-                    return found
-                now, wake_at = time.monotonic(), deadline if found.question.read else confirm_by
-                if now >= wake_at:
-                    raise found.timed_out(request)
-                if found.question != wait.posted:
-                    if request.handle or now >= next_update:
-                        next_update = now + UPDATE_SECONDS
-                        await self._post(wait, found.question, wake_at - now)
-                    else:
-                        wake_at = min(deadline, next_update)
+                outcome = await self._step(wait, deadline, confirm_by)
+                if not isinstance(outcome, float):
+                    return outcome
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(wait.woken.wait(), wake_at - time.monotonic())
+                    await asyncio.wait_for(wait.woken.wait(), outcome - time.monotonic())
         raise Unavailable("stopping", "The broker is stopping. Try again shortly.")
 
     async def drain(self) -> None:
+        self._lacking.withdraw_all()
         await self._posts.drain()
 
     def on_changes(self, changes: Changes) -> None:
@@ -90,38 +69,54 @@ class OpenWaits:
             zone_path, project = vm.ref.rpartition("/")[0], vm.ref.partition("/")[0]
             for topic in (vm.ref, f"{zone_path}/{vm.name}", project):
                 for wait in self._by_topic.get(topic, ()):
-                    if wait.request.may_include(vm):
-                        wait.woken.set()
+                    wait.vm_changed(vm)
         for request_id, saved in changes.requests.items():
-            if (
-                saved
-                and (answered := self._open.get(request_id))
-                and answered.answer != saved.answer
-            ):
-                answered.answer = saved.answer
-                answered.woken.set()
+            if saved and (asker := self._open.get(request_id)) and asker.answer != saved.answer:
+                asker.answer = saved.answer
+                asker.woken.set()
+
+    async def _step(self, wait: Wait, deadline: float, confirm_by: float) -> Ready | float:
+        """Returns the answer, or else the time until which the wait may sleep."""
+        wait.woken.clear()
+        result = await wait.judge()
+        if isinstance(result, Problem):
+            raise result
+        if not isinstance(result, Pending):
+            return result
+        if wait.answer.fault and wait.answer.fault.lasting:
+            raise Problem(424, "source_failing", wait.answer.fault.detail)
+        ends_at = confirm_by if result.confirming else deadline
+        if time.monotonic() >= ends_at:
+            raise result.timed_out(wait.request)
+        question = wait.question(result)
+        del result  # it holds every member, and the write below may take a while
+        if question != wait.posted:
+            await self._post(wait, question, confirm_by - time.monotonic())
+        return ends_at
 
     @contextmanager
-    def _admitted(self, request: WaitRequest) -> Iterator[_Wait]:
+    def _opened(self, request: WaitRequest) -> Iterator[Wait]:
         if len(self._open) >= MAX_OPEN:
             raise Unavailable("full", f"{MAX_OPEN} waits are open already. Try again shortly.")
-        wait = _Wait(request)
+        wait: Wait
+        if request.handle:
+            wait, topic = one_vm.VmWait(request, self._judging), request.ref(request.handle)
+        else:
+            topic = request.project
+            wait = FleetWait(request, self._runtime, self._turns[topic], self._lacking)
         self._open[wait.id] = wait
-        self._by_topic[wait.topic].add(wait)
+        self._by_topic[topic].add(wait)
         try:
             yield wait
         finally:
             del self._open[wait.id]
-            self._by_topic[wait.topic].remove(wait)
-            if not self._by_topic[wait.topic]:
-                del self._by_topic[wait.topic]
+            self._by_topic[topic].remove(wait)
+            if not self._by_topic[topic]:
+                del self._by_topic[topic]
+            self._lacking.update(request.project, wait.id, ())
             if wait.posted is not None:
                 self._post(wait, wait.posted, seconds=0)
 
-    def _post(
-        self, wait: _Wait, question: poll_requests.Question, seconds: float
-    ) -> asyncio.Future[None]:
+    def _post(self, wait: Wait, question: Question, seconds: float) -> asyncio.Future[None]:
         wait.posted = question
-        return self._posts.submit(
-            poll_requests.PollRequest(wait.id, wait.request.project, question, seconds)
-        )
+        return self._posts.submit(PollRequest(wait.id, wait.request.project, question, seconds))

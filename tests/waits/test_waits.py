@@ -1,9 +1,6 @@
-from concurrent.futures import ThreadPoolExecutor
-
 import httpx
 import pytest
 
-from broker.runtime import poll_requests
 from broker.waits import open_waits
 from tests.support.broker import (
     KEY,
@@ -15,23 +12,9 @@ from tests.support.broker import (
     new_key,
     on_both_databases,
 )
+from tests.waits.helpers import problem, saved_waits
 
 pytestmark = on_both_databases
-
-
-@pytest.fixture
-def later():
-    with ThreadPoolExecutor() as threads:
-        yield threads.submit
-
-
-def saved_waits(broker):
-    with broker.open_database() as database, database.read() as db:
-        return len(poll_requests.load(db))
-
-
-def problem(response):
-    return response.status_code, response.json().get("code")
 
 
 def test_a_wait_holds_until_the_vm_exists_and_publishes(broker, boot, cloud, later):
