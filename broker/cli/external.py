@@ -71,7 +71,7 @@ def _query(text: bytes) -> Record:
         if query.setdefault(name, value) != value:
             raise _malformed(f"gives {name!r} twice")
     if "for" not in query:
-        raise _malformed("needs `for`: key, ready, NAMESPACE/KEY or NAMESPACE/")
+        raise _malformed("needs `for`, such as key, ready or NAMESPACE/KEY")
     if "label" in query:
         query["label"] = ["".join(label.split()) for label in query["label"].split(",")]
     if "name" in query:

@@ -19,8 +19,11 @@ _PATH = r"[^/\x00-\x1f]{1,256}/[^\x00-\x1f]{0,256}"
 
 
 class WaitRequest(queries.Request):
-    what: str = Field(alias="for", pattern=f"^({'|'.join(targets.NAMED)}|{_PATH})$")
-    """`key`, `ready`, `NAMESPACE/KEY` or `NAMESPACE/`."""
+    what: str = Field(
+        alias="for",
+        pattern=f"^({'|'.join(targets.NAMED)}|{_PATH})$",
+        description=f"{', '.join(targets.NAMED)}, NAMESPACE/KEY or NAMESPACE/.",
+    )
     equals: str | None = None
     """The value that `NAMESPACE/KEY` must have."""
     project: queries.Project
