@@ -6,6 +6,7 @@ Only the server's event loop touches this, so it needs no locks.
 import asyncio
 import bisect
 import dataclasses
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from broker.emulator.instance import (
     new_id,
     project_number,
 )
+from broker.emulator.serial import SerialPort
 from broker.emulator.settings import Settings
 from broker.emulator.specs import Change, InstanceSpec
 
@@ -128,7 +130,7 @@ class Cloud:
         if change.name not in (None, instance.name):
             self._rename(instance, change.name)
         if change.status:
-            instance.set_status(change.status)
+            self.set_status(instance, change.status)
         if change.labels is not None:
             instance.labels = change.labels
         if change.metadata is not None:
@@ -148,7 +150,14 @@ class Cloud:
         instance.name = name
         project.add(instance)
 
+    def set_status(self, instance: Instance, status: str) -> None:
+        instance.set_status(status)
+        if status in ("STOPPED", "TERMINATED") and self.settings.serial_after_stop == "cleared":
+            instance.serial_ports.clear()
+
     def reboot(self, instance: Instance) -> None:
+        if self.settings.serial_after_reboot == "cleared":
+            instance.serial_ports.clear()
         if self.settings.start_time_on_reboot == "new":
             instance.started_at = time.time()
             instance.touch()
@@ -178,6 +187,7 @@ class Cloud:
             namespaces=old.namespaces if settings.recreated_attributes == "inherited" else {},
             rendered={},
             recent_queries=(),
+            serial_ports={},
         )
         old.namespaces = {}  # what the old guest had scheduled must not reach its successor
         self.projects[old.project].remove(old)
@@ -205,6 +215,13 @@ class Cloud:
         namespace, _, key = path.partition("/")
         del instance.namespaces[namespace][key]
         self._attributes_changed(instance)
+
+    def write_serial(self, instance: Instance, port: int, data: bytes) -> None:
+        line_end = b"\r\n" if self.settings.serial_line_ends == "crlf" else b"\n"
+        written = re.sub(rb"\r?\n", line_end, data)
+        instance.serial_ports.setdefault(port, SerialPort()).write(
+            written, self.settings.serial_delay
+        )
 
     def _publish_all(self, instance: Instance, attributes: dict[str, str]) -> None:
         for path, value in attributes.items():

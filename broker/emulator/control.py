@@ -95,6 +95,12 @@ class Control:
     def unpublish(self, vm: VM, path: str) -> None:
         self._send("DELETE", f"{_path(vm)}/attributes", path=path)
 
+    def serial_output(self, vm: VM, port: int = 4) -> str:
+        return str(self._send("GET", f"{_path(vm)}/serial", port=port))
+
+    def write_serial(self, vm: VM, data: str | bytes, port: int = 4) -> None:
+        self._send("POST", f"{_path(vm)}/serial", content=data, port=port)
+
     def set_status(self, vm: VM, status: Status) -> None:
         self._change(vm, status=status)
 

@@ -26,6 +26,7 @@ from broker.emulator.specs import (
     Fault,
     InstanceRef,
     InstanceSpec,
+    PortNumber,
     Publication,
     Text,
     TokenSpec,
@@ -144,6 +145,20 @@ async def publish(cloud: TheCloud, instance: TheInstance, path: str, request: Re
 async def unpublish(cloud: TheCloud, instance: TheInstance, path: str) -> None:
     instance.require_attributes_enabled()
     cloud.unpublish(instance, path)
+
+
+@router.get(VM + "/serial")
+async def serial_output(instance: TheInstance, port: PortNumber = 4) -> str:
+    contents, _, _ = instance.serial_output(port)
+    return contents
+
+
+@router.post(VM + "/serial", status_code=204)
+async def write_serial(
+    cloud: TheCloud, instance: TheInstance, request: Request, port: PortNumber = 4
+) -> None:
+    """The request's body is what the guest writes."""
+    cloud.write_serial(instance, port, await request.body())
 
 
 @router.get("/publications")

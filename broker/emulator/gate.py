@@ -216,7 +216,10 @@ class Gate:
             raise self._quota_exceeded(call)
 
     def _metric(self, call: Call) -> str:
-        if self.cloud.settings.quota_metrics == "legacy":
+        settings = self.cloud.settings
+        if settings.quota_metrics == "legacy":
+            if call.method == "getSerialPortOutput" and settings.serial_quota == "reads":
+                return LEGACY_METRICS["get"]
             return LEGACY_METRICS.get(call.method, "Queries")
         return "Writes" if call.method in WRITES else "Reads" if call.zone else "Global reads"
 

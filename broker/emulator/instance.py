@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from broker.emulator.errors import Refusal
+from broker.emulator.serial import SerialPort
 from broker.emulator.specs import Disk
 
 ENABLE_KEY = "enable-guest-attributes"
@@ -73,6 +74,8 @@ class Instance:
     # The JSON of this version under each recent field mask.
     rendered: dict[str, bytes] = field(default_factory=dict)
     recent_queries: tuple[float, ...] = ()
+    # By number. A port is here once it has been written to.
+    serial_ports: dict[int, SerialPort] = field(default_factory=dict)
 
     @property
     def path(self) -> str:
@@ -134,6 +137,10 @@ class Instance:
             for namespace, keys in self.namespaces.items()
             for key, attribute in keys.items()
         }
+
+    def serial_output(self, port: int, start: int = 0) -> tuple[str, int, int]:
+        data, start, end = self.serial_ports.get(port, SerialPort()).read(start)
+        return data.decode(errors="replace"), start, end
 
     def require_attributes_enabled(self) -> None:
         if not self.attributes_enabled:

@@ -2,6 +2,7 @@
 
 import random
 
+from pydantic import BaseModel
 from starlette.routing import Route
 
 from broker.emulator import errors, listing
@@ -10,6 +11,7 @@ from broker.emulator.instance import Attribute, Instance
 from broker.emulator.replies import route
 from broker.emulator.resources import API, Json, instance_resource
 from broker.emulator.settings import Settings
+from broker.emulator.specs import PortNumber
 
 INSTANCE = "/zones/{zone}/instances/{vm}"
 
@@ -17,6 +19,7 @@ INSTANCE = "/zones/{zone}/instances/{vm}"
 def routes(gate: Gate) -> list[Route]:
     return [
         route(gate, "GET", f"{INSTANCE}/getGuestAttributes", "getGuestAttributes", _attributes),
+        route(gate, "GET", f"{INSTANCE}/serialPort", "getSerialPortOutput", _serial_output),
         route(gate, "GET", INSTANCE, "get", _get),
         route(gate, "GET", "/aggregated/instances", "aggregatedList", listing.aggregated_list),
         route(gate, "GET", "/zones/{zone}/instances", "list", listing.zonal_list),
@@ -25,6 +28,26 @@ def routes(gate: Gate) -> list[Route]:
 
 def _get(exchange: Exchange) -> Json:
     return instance_resource(exchange.instance(), exchange.cloud.settings)
+
+
+class _SerialQuery(BaseModel):
+    port: PortNumber = 1
+    start: int = 0
+
+
+def _serial_output(exchange: Exchange) -> Json:
+    instance, settings = exchange.instance(), exchange.cloud.settings
+    query = _SerialQuery.model_validate(dict(exchange.request.query_params))
+    if instance.status != "RUNNING" and settings.serial_while_stopped == "not_ready":
+        raise errors.not_ready(instance.path)
+    contents, start, end = instance.serial_output(query.port, query.start)
+    return {
+        "kind": "compute#serialPortOutput",
+        "contents": contents,
+        "start": str(start),
+        "next": str(end),
+        "selfLink": f"{API}/{instance.path}/serialPortOutput",
+    }
 
 
 def _attributes(exchange: Exchange) -> Json:

@@ -52,6 +52,14 @@ class Switches(BaseModel):
     repaired_id: Literal["new", "kept"] = "new"
     repaired_creation_time: Literal["new", "kept"] = "new"
 
+    # Serial ports
+    serial_delay: Literal[0, 1] = 0
+    serial_line_ends: Literal["crlf", "lf"] = "crlf"
+    serial_after_reboot: Literal["kept", "cleared"] = "kept"
+    serial_after_stop: Literal["cleared", "kept"] = "cleared"
+    serial_while_stopped: Literal["not_ready", "contents"] = "not_ready"
+    serial_quota: Literal["reads", "queries"] = "reads"
+
     # The metadata server
     guest_limit_counts: Literal["guest", "guest_and_api"] = "guest"
     guest_limit_status: Literal[429, 503] = 429

@@ -14,6 +14,7 @@ InstanceId = Annotated[str, StringConstraints(pattern=r"^[1-9][0-9]{0,19}$")]
 # Any constraint also makes pydantic refuse half of a surrogate pair, which UTF-8 can't carry.
 Text = Annotated[str, StringConstraints(max_length=256 * 1024)]
 Seconds = Annotated[float, Field(ge=0, le=1e9)]
+PortNumber = Annotated[int, Field(ge=1, le=4)]
 Status = Literal[
     "PENDING",
     "PROVISIONING",
@@ -33,6 +34,7 @@ Method = Literal[
     "list",
     "get",
     "getGuestAttributes",
+    "getSerialPortOutput",
     "insert",
     "delete",
     "update",

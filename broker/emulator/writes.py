@@ -50,8 +50,9 @@ def routes(gate: Gate) -> list[Route]:
         update("setServiceAccount", _set_service_account),
         update("attachDisk", _attach_disk),
         update("detachDisk", _detach_disk),
-        update("stop", lambda _, instance: instance.set_status("TERMINATED")),
-        update("start", lambda _, instance: instance.set_status("RUNNING")),
+        update("stop", lambda exchange, vm: exchange.cloud.set_status(vm, "TERMINATED")),
+        update("start", lambda exchange, vm: exchange.cloud.set_status(vm, "RUNNING")),
+        update("reset", lambda exchange, vm: exchange.cloud.reboot(vm)),
         write("POST", ZONE + "/disks", "other", disks.insert),
         write("DELETE", ZONE + "/disks/{disk}", "other", disks.delete),
         route(gate, "GET", ZONE + "/disks/{disk}", "other", disks.get),
@@ -133,7 +134,8 @@ def _delete(exchange: Exchange) -> str:
 def _require_fingerprint(given: str, exchange: Exchange, what: str) -> None:
     resource = instance_resource(exchange.instance(), exchange.cloud.settings)
     current = resource["labelFingerprint"] if what == "labels" else resource[what]["fingerprint"]
-    if given != current:
+    # The field holds bytes, which JSON may spell in either alphabet of base64.
+    if given.replace("-", "+").replace("_", "/") != current:
         message = f"Supplied fingerprint does not match current {what} fingerprint."
         raise Refusal(412, "conditionNotMet", message)
 

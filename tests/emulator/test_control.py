@@ -1,5 +1,6 @@
 """Starting and stopping the emulator, and driving VMs through their lives."""
 
+import base64
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -135,3 +136,14 @@ def test_a_body_that_is_not_json_text_is_explained(cloud, http, vm, body, conten
 
 def test_the_control_api_describes_itself(cloud, http):
     assert "/faults" in http.get(f"{cloud.url}/control/openapi.json").json()["paths"]
+
+
+def test_a_fingerprint_is_taken_in_the_url_safe_alphabet_that_gcloud_sends(api, cloud, vm):
+    sent = ""
+    while not {"-", "_"} <= set(sent):
+        current = cloud.describe(vm)["metadata"]["fingerprint"]
+        fingerprint = base64.urlsafe_b64encode(base64.b64decode(current)).decode()
+        sent += fingerprint
+        body = {"fingerprint": fingerprint, "items": [{"key": "sent", "value": sent}]}
+        assert api(f"{INSTANCES}/web-1/setMetadata", "POST", json=body).status_code == 200
+    assert api(f"{INSTANCES}/web-1/setMetadata", "POST", json=body).status_code == 412

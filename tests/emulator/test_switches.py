@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from broker.emulator import SWITCHES, gate, instance
+from broker.emulator import SWITCHES, gate, instance, serial
 
 INSTANCES = "zones/europe-west1-c/instances"
 ALL = "aggregated/instances"
@@ -36,6 +36,11 @@ class Probes:
     def statuses_of_puts(self):
         self.cloud.configure(guest_limit=True)
         return [self.guest(self.vm, GUEST + "ns/k", "PUT").status_code for _ in range(11)]
+
+    def port_after(self, act):
+        self.cloud.write_serial(self.vm, "line\n")
+        act(self.vm)
+        return self.cloud.serial_output(self.vm)
 
     def etag_header(self):
         return "etag" in self.read().headers
@@ -151,6 +156,27 @@ class Probes:
     def repaired_creation_time(self):
         return self.changes(self.create("m", group="g"), "creationTimestamp", self.cloud.recreate)
 
+    def serial_delay(self):
+        return bool(self.port_after(lambda _: None))
+
+    def serial_line_ends(self):
+        return self.port_after(lambda vm: self.cloud.write_serial(vm, "tty\r\n"))
+
+    def serial_after_reboot(self):
+        return bool(self.port_after(self.cloud.reboot))
+
+    def serial_after_stop(self):
+        return bool(self.port_after(self.cloud.stop))
+
+    def serial_while_stopped(self):
+        self.cloud.stop(self.vm)
+        return self.api(f"{INSTANCES}/web-1/serialPort").status_code
+
+    def serial_quota(self):
+        self.cloud.configure(calls_per_minute=1)
+        self.read()
+        return self.api(f"{INSTANCES}/web-1/serialPort").status_code
+
     def guest_limit_counts(self):
         for _ in range(10):
             self.read()
@@ -207,6 +233,12 @@ EXPECTED = {
     "recreated_attributes": [{}, {"ns/k": "v"}],
     "repaired_id": [True, False],
     "repaired_creation_time": [True, False],
+    "serial_delay": [True, False],
+    "serial_line_ends": ["line\r\ntty\r\n", "line\ntty\n"],
+    "serial_after_reboot": [True, False],
+    "serial_after_stop": [False, True],
+    "serial_while_stopped": [400, 200],
+    "serial_quota": [200, 403],
     "guest_limit_counts": [200, 429],
     "guest_limit_status": [429, 503],
     "odd_attribute_names": [400, 200],
@@ -221,9 +253,9 @@ EXPECTED = {
 )
 def test_a_switch_has_its_effect(cloud, api, guest, http, vm, monkeypatch, switch, value):
     still = SimpleNamespace(time=lambda: 600.0, monotonic=lambda: 600.0)
-    if switch.startswith(("quota", "guest_limit")):  # no window may end in mid-test
-        monkeypatch.setattr(gate, "time", still)
-        monkeypatch.setattr(instance, "time", still)
+    if switch.startswith(("quota", "guest_limit", "serial")):  # no window may end in mid-test
+        for module in (gate, instance, serial):
+            monkeypatch.setattr(module, "time", still)
     cloud.configure(**{switch: value})
     seen = getattr(Probes(cloud, api, guest, http, vm), switch)()
     assert seen == EXPECTED[switch][SWITCHES[switch].index(value)]
