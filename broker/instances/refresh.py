@@ -9,6 +9,7 @@ from broker.auth import visibility
 from broker.model import MINION_ID_PATTERN, Principal
 from broker.runtime import poll_requests
 from broker.runtime.batcher import Batcher
+from broker.runtime.poll_requests import PollRequest, Question
 from broker.runtime.runtime import Runtime
 from broker.store.tables import Instance, Key
 from broker.store.transaction import Snapshot
@@ -23,10 +24,7 @@ class Refresher:
 
     async def by_name(self, who: Principal, project: str, zone: str, name: str) -> None:
         visibility.require_project(self._runtime.settings, who, project)
-        question = poll_requests.Question(zone, name, waiting=False)
-        await self._posts.submit(
-            poll_requests.PollRequest(uuid.uuid4().hex, project, question, REFRESH_SECONDS)
-        )
+        await self._post(project, Question(zone, name, waiting=False))
 
     async def by_minion_id(self, who: Principal, minion_id: str) -> None:
         """Anyone can try to sign in under any id, so only a VM that still lacks a key is read."""
@@ -34,7 +32,10 @@ class Refresher:
             return
         for project, zone, name in await self._runtime.read(_lacking_a_key, minion_id):
             if who.sees(project) and project in self._runtime.settings.projects:
-                await self.by_name(who, project, zone, name)
+                await self._post(project, Question(zone, name, waiting=False, signing_in=True))
+
+    async def _post(self, project: str, question: Question) -> None:
+        await self._posts.submit(PollRequest(uuid.uuid4().hex, project, question, REFRESH_SECONDS))
 
 
 def _lacking_a_key(db: Snapshot, minion_id: str) -> list[tuple[str, str, str]]:

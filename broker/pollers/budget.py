@@ -2,24 +2,56 @@
 
 import math
 from collections import Counter, deque
+from collections.abc import Collection
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from broker.instances.sources import Spending
 
 # Calls reach Google a little unevenly, so a minute is counted slightly long.
 WINDOW_MINUTES = 61 / 60
 HISTORY_SECONDS = 3600
+# The part of the budget that all calls together may run ahead of the even pace.
+MOST_AT_ONCE = 0.25
+# The part that is kept for deletion checks alone, and again for confirmations alone.
+RESERVED = 0.02
 
 
 class Priority(IntEnum):
     """The order in which calls are served."""
 
-    REQUESTED = 1  # for a refresh request or a new wait
-    KEYLESS = 2  # a VM that is booting or waited for, and has no key yet
-    BOOTING = 3  # the same, once it has a key
-    AWAITED = 4  # a member that a wait for a fleet still needs
-    SETTLED = 5  # a VM that nobody expects to change
+    DELETION = 1  # checking whether a VM that is no longer listed is gone
+    CONFIRMATION = 2  # checking which VM a changed value came from
+    SIGNING_IN = 3  # a VM that has no key yet, and whose minion is trying to sign in
+    REQUESTED = 4  # a known VM with a refresh request or a new wait
+    RECHECK = 5  # a VM with a key that exists but isn't listed, such as one that lost its labels
+    KEYLESS = 6  # a VM that is booting or waited for, and has no key yet
+    BOOTING = 7  # the same, once it has a key
+    UNKNOWN = 8  # a name that a caller gave, and no listing has shown
+    AWAITED = 9  # a member that a wait for a fleet still needs
+    SETTLED = 10  # a VM that nobody expects to change
+
+
+class Share(NamedTuple):
+    """What one priority may spend, whatever else is due. The numbers are parts of the budget."""
+
+    per_minute: float
+    burst: float
+    # It stops when all calls together have spent this much, which keeps the rest for others.
+    ceiling: float
+    # Past its share, it goes on as a routine call while nothing down to this priority is due.
+    yields_to: Priority | None
+
+
+SHARES = {
+    Priority.DELETION: Share(0.25, 0.1, 0.96, Priority.KEYLESS),
+    Priority.CONFIRMATION: Share(0.25, 0.1, 0.96, Priority.KEYLESS),
+    Priority.SIGNING_IN: Share(0.5, 1 / 6, 0.95, Priority.SIGNING_IN),
+    Priority.REQUESTED: Share(0.5, 1 / 6, 0.93, Priority.SETTLED),
+    Priority.RECHECK: Share(0.2, 0.02, 0.9, Priority.SETTLED),
+    Priority.UNKNOWN: Share(0.15, 0.05, 0.9, None),
+    Priority.SETTLED: Share(0.5, 0.01, 0.75, None),
+}
 
 
 class Meter:
@@ -50,43 +82,46 @@ class Meter:
 class Budget:
     """The calls of one project and region.
 
-    Routine calls are paced and leave a tenth of the minute free, so a requested one can go at once.
-    Reads of settled VMs stop sooner still, which leaves a burst for VMs that boot together.
+    Priorities without a share are routine. Together they are paced, and leave a tenth of the
+    minute free, so that an urgent call can go at once.
     """
 
     def __init__(self, limit: int, minute: float) -> None:
         self._limit = limit
         self._minute = minute
         self._all = Meter(0.9 * limit, minute)
-        self._halves = {p: Meter(limit / 2, minute) for p in (Priority.REQUESTED, Priority.SETTLED)}
+        self._meters = {p: Meter(share.per_minute * limit, minute) for p, share in SHARES.items()}
         self._paused_until = -math.inf
         self._pause = 0.0
         self._holding_back_until = -math.inf
         self._by_minute: Counter[int] = Counter()
-        self._assumed_at: float | None = None
+        self._assumed_at: set[float] = set()
         self._total = 0
         self._quota_errors = 0
 
-    def free_at(self, priority: Priority, now: float, *, others_due: bool = True) -> float:
+    def free_at(self, priority: Priority, now: float, due: Collection[Priority] = ()) -> float:
+        """From when a call may be made. `due` has the priorities of the calls that are waiting."""
         limit, every = self._limit, self._all
         ceiling = 0.9 * limit if now < self._holding_back_until else limit
-        routine = max(every.under(0.9 * ceiling), every.paced(limit / 10))
-        if priority is Priority.REQUESTED:
-            half = self._halves[priority]
-            free = max(every.under(ceiling), half.under(limit / 2), half.paced(limit / 6))
-            free = free if others_due else min(free, routine)
-        elif priority is Priority.SETTLED:
-            half = self._halves[priority]
-            yielding = max(every.under(0.75 * ceiling), every.paced(limit / 50))
-            free = max(yielding, half.under(limit / 2), half.paced(limit / 100))
-        else:
-            free = routine
+        free = routine = max(every.under(0.9 * ceiling), every.paced(limit / 10))
+        if share := SHARES.get(priority):
+            own = self._meters[priority]
+            free = max(own.under(share.per_minute * limit), own.paced(share.burst * limit))
+            free = max(
+                free, every.under(share.ceiling * ceiling), every.paced(MOST_AT_ONCE * limit)
+            )
+            if priority <= Priority.CONFIRMATION:
+                free = min(free, max(own.under(RESERVED * limit), every.under(ceiling)))
+            if share.yields_to and not any(priority < other <= share.yields_to for other in due):
+                free = min(free, routine)
+        if priority is Priority.SETTLED:  # leave a burst for VMs that boot together
+            free = max(free, every.paced(limit / 50))
         return max(free, self._paused_until)
 
     def spend(self, priority: Priority, now: float) -> None:
         self._all.add(now)
-        if priority in self._halves:
-            self._halves[priority].add(now)
+        if priority in self._meters:
+            self._meters[priority].add(now)
         self._by_minute[int(now // 60) * 60] += 1
         self._total += 1
 
@@ -121,12 +156,17 @@ class Budget:
         self._by_minute.update(dict(spending["by_minute"]))
         self._total, self._quota_errors = spending["total"], spending["quota_errors"]
 
+    def assume(self, calls: int, at: float) -> None:
+        """Count calls that may have been made in this region without being recorded here."""
+        self._assumed_at.add(at)
+        left = self._limit - sum(time > at - self._minute for time in self._all.times)
+        self._all.times = deque(sorted([*self._all.times, *[at] * min(left, calls)]))
+
     def assume_unreported(self, until: float) -> None:
         """After a crash, assume that the previous poller made calls that it never recorded."""
-        self._assumed_at, times = until, self._all.times
-        left = self._limit - sum(time > until - self._minute for time in times)
-        self._all.times = deque(sorted([*times, *[until] * min(left, self._limit // 3)]))
+        # The most at once, the reserves, and what the even pace allows between two reports.
+        self.assume(self._limit // 3, until)
 
     def _made(self) -> list[float]:
         # Assumed calls are not handed on, or a few crashes in a row would stop all polling.
-        return [time for time in self._all.times if time != self._assumed_at]
+        return [time for time in self._all.times if time not in self._assumed_at]

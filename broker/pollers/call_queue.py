@@ -12,6 +12,8 @@ from broker.pollers.budget import Budget, Priority
 
 # Calls under way at once, so that a zone which hangs keeps no other waiting.
 MAX_CALLS_IN_A_ZONE = 32
+# Priorities down to each of these get as many again, so that hung reads don't block them.
+_MORE_SLOTS = (Priority.CONFIRMATION, Priority.REQUESTED)
 
 Call = Callable[[Priority], Coroutine[Any, Any, object]]
 
@@ -97,10 +99,10 @@ class CallQueue:
     def _next(self, now: float) -> tuple[_Entry | None, float]:
         """The call to make now, or else the time at which there may be one."""
         heads = sorted(self._heads(), key=lambda entry: (entry.priority, entry.due))
-        others_due = any(h.due <= now and h.priority is not Priority.REQUESTED for h in heads)
+        due = {head.priority for head in heads if head.due <= now}
         soonest = math.inf
         for head in heads:
-            start_at = max(head.due, self.budget.free_at(head.priority, now, others_due=others_due))
+            start_at = max(head.due, self.budget.free_at(head.priority, now, due))
             if start_at <= now:
                 return head, now
             soonest = min(soonest, start_at)
@@ -111,7 +113,7 @@ class CallQueue:
         for (priority, zone), heap in list(self._heaps.items()):
             while heap and self._entries.get(heap[0].key) is not heap[0]:
                 heapq.heappop(heap)
-            most = MAX_CALLS_IN_A_ZONE * (2 if priority is Priority.REQUESTED else 1)
+            most = MAX_CALLS_IN_A_ZONE * (1 + sum(priority <= last for last in _MORE_SLOTS))
             if not heap:
                 del self._heaps[priority, zone]
             elif self._in_flight[zone] < most:

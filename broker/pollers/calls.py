@@ -22,8 +22,8 @@ T = TypeVar("T")
 
 # In place of a zone, for listings, which have a quota of their own.
 LISTINGS = "*"
-# More than Google has. Anyone with a token can name a zone, and must not get a budget for each.
-MAX_REGIONS = 64
+# One budget for all places where the project has no VMs, however many zones callers make up.
+ELSEWHERE = "other"
 
 
 @dataclass
@@ -42,13 +42,16 @@ class Calls:
         self._unreported_until = min(handover.get(ABANDONED_AT, 0) + RENEW_SECONDS, clock())
         self._budgets = {r: self._new_budget(r) for r in handover.get("spending", {})}
 
+    def add_region(self, zone: str) -> None:
+        """Compute has shown a VM in this zone, so its region gets a queue and a budget."""
+        if (region := _region(zone)) not in self._queues:
+            budget = self._queue(region).budget
+            if elsewhere := self._budgets.get(ELSEWHERE):  # some of its calls may have gone here
+                budget.assume(elsewhere.spending(clock())["last_minute"], clock())
+
     def queue(self, zone: str) -> CallQueue:
-        region = "global" if zone == LISTINGS else self._region(zone)
-        if region not in self._queues:
-            budget = self._budgets[region] = self._budgets.get(region) or self._new_budget(region)
-            self._queues[region] = CallQueue(budget, clock, lambda: self.lease.is_valid)
-            self.tasks.create_task(self._queues[region].run())
-        return self._queues[region]
+        region = _region(zone)
+        return self._queue(region if zone == LISTINGS or region in self._queues else ELSEWHERE)
 
     async def pages(
         self, labels: Mapping[str, str], priority: Priority, *, detailed: bool, names: str = ""
@@ -87,10 +90,12 @@ class Calls:
         await self.health.succeeded(call)
         return result
 
-    def _region(self, zone: str) -> str:
-        region = zone.rpartition("-")[0]
-        known = region in self._budgets or len(self._budgets) < MAX_REGIONS
-        return region if known and "-" in region else "other"
+    def _queue(self, region: str) -> CallQueue:
+        if region not in self._queues:
+            budget = self._budgets[region] = self._budgets.get(region) or self._new_budget(region)
+            self._queues[region] = CallQueue(budget, clock, lambda: self.lease.is_valid)
+            self.tasks.create_task(self._queues[region].run())
+        return self._queues[region]
 
     def _new_budget(self, region: str) -> Budget:
         settings, handover = self.lease.runtime.settings.compute, self.lease.claim.handover
@@ -100,3 +105,8 @@ class Calls:
         if self._unreported_until > clock() - settings.minute:
             budget.assume_unreported(self._unreported_until)
         return budget
+
+
+def _region(zone: str) -> str:
+    region = zone.rpartition("-")[0]
+    return "global" if zone == LISTINGS else region if "-" in region else ELSEWHERE

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from broker.instances import source_health
-from broker.instances.tracking import Listed
+from broker.instances.tracking import Listed, Tracked
 from broker.model import instance_ref
 from broker.pollers import faults
 from broker.pollers.budget import Priority
@@ -46,7 +46,7 @@ class Discovery:
                 listed.update(await self._take_in(page, began))
                 changed += filter(self._is_changed, page.vms)
         except ComputeError:
-            vms.unlisted = set()
+            vms.unlisted = {}
             return
         for ref in vms.unselected.keys() - listed:
             del vms.unselected[ref]
@@ -67,6 +67,7 @@ class Discovery:
         remaining = list(filter(self._is_changed, changed))
         self._looked_up = set() if overdue else set(map(self._ref, remaining))
         for vm in remaining:
+            self.calls.add_region(vm.zone)
             self.lookups.schedule(vm.zone, vm.instance_id, Priority.KEYLESS, clock())
 
     async def _take_in(self, page: Page, began: float) -> list[str]:
@@ -89,25 +90,31 @@ class Discovery:
 
     def _check_missing(self, missing: set[str], unreachable: set[str], new_names: set[str]) -> None:
         """A listing alone proves no deletion, so each VM that it lacks is looked up by its id."""
-        vms, compute = self.vms, self.lease.runtime.settings.compute
-        before, vms.unlisted = vms.unlisted, set()
-        for ref in (before & vms.by_ref.keys()) - missing:
+        vms, now = self.vms, clock()
+        before, vms.unlisted = vms.unlisted, {}
+        for ref in (before.keys() & vms.by_ref.keys()) - missing:
             vm = vms.by_ref[ref]
             self.lookups.cancel_unless_requested(vm.zone, vm.instance_id)
-        again_in = min(compute.minute, compute.settled_seconds)
         for ref in missing:
             vm = vms.by_ref[ref]
             if vm.zone in unreachable or faults.ANY_ZONE in unreachable:
                 continue
-            vms.unlisted.add(ref)
-            replaced = vm.name in new_names or len(vms.named(vm.zone, vm.name)) > 1
-            if not replaced and (not vm.selected or ref in before):
-                priority, due = Priority.SETTLED, vms.described_at.get(ref, 0) + again_in
-            elif replaced or self.requests.about(vm.zone, vm.instance_id):
-                priority, due = Priority.KEYLESS, clock()  # somebody is held up by it
+            vms.unlisted[ref] = before.get(ref, now)
+            if vm.name in new_names or len(vms.named(vm.zone, vm.name)) > 1:
+                priority, due = Priority.DELETION, 0.0  # its successor is held up by it
             else:
-                priority, due = Priority.BOOTING, clock()
+                priority, due = self._next_check(vm)
             self.lookups.schedule(vm.zone, vm.instance_id, priority, due)
+
+    def _next_check(self, vm: Tracked) -> tuple[Priority, float]:
+        """When to look for a VM that isn't listed."""
+        compute = self.lease.runtime.settings.compute
+        missing_since, seen_at = self.vms.unlisted[vm.ref], self.vms.described_at.get(vm.ref, 0)
+        if vm.selected and seen_at < missing_since:
+            return Priority.DELETION, missing_since
+        # It is known to be missing for another reason, so listings won't show its deletion.
+        due = max(missing_since, seen_at + min(compute.minute, compute.settled_seconds))
+        return Priority.RECHECK if vm.has_key else Priority.SETTLED, due
 
     async def _pages(self, *, detailed: bool) -> AsyncIterator[Page]:
         sources, project = self.lease.runtime.settings.sources, self.calls.project

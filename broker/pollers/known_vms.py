@@ -28,8 +28,8 @@ class KnownVms:
         self.count_by_zone: Counter[str] = Counter()
         # The etags of VMs that Compute's filter lets through although no source selects them.
         self.unselected: dict[str, str] = {}
-        # The known VMs that the last listing should have shown and didn't. Empty if it failed.
-        self.unlisted: set[str] = set()
+        # The known VMs that the last listing lacked, and since when. Empty if it failed.
+        self.unlisted: dict[str, float] = {}
         self._refs_by_name: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
         # When the latest call began that described a VM, or that found it gone.
         self.described_at: dict[str, float] = {}

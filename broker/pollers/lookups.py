@@ -41,7 +41,8 @@ class Lookups:
             facts = await self.calls.get(zone, handle)
         except ComputeError as error:
             requests.tell(requests.about(zone, handle), began, fault=error.fault)
-            self._repeat_if_awaited(zone, handle, Priority.KEYLESS, self.minute / 30)
+            again = Priority.KEYLESS if self.known(zone, handle) else Priority.UNKNOWN
+            self._repeat_if_awaited(zone, handle, again, self.minute / 30)
             return False
 
         if facts:
@@ -50,7 +51,7 @@ class Lookups:
             if (ref := instance_ref(self.calls.project, zone, handle)) in self.vms.unlisted:
                 await self.vms.found_gone(ref, began)
             requests.tell(requests.about(zone, handle), began, found="", selected=False)
-            self._repeat_if_awaited(zone, handle, Priority.AWAITED, self.minute / 6)
+            self._repeat_if_awaited(zone, handle, Priority.UNKNOWN, self.minute / 6)
         found = facts and instance_ref(facts.project, zone, facts.instance_id)
         if any(ref != found for ref in self.known(zone, handle)):
             self.list_soon()  # a known VM seems gone, but a listing must agree

@@ -117,11 +117,13 @@ class ProjectPoller:
                     self._fleets.confirm_for(request_id)
 
     def _serve(self, question: Question) -> None:
+        """Read the VM, which has it looked up afterwards too, or only look it up."""
         refs = self._lookups.known(question.zone, question.handle)
         if question.read and refs and self._vms.by_ref[refs[-1]].selected:
-            self._vms.read_states[refs[-1]].request()  # its lookup follows the read
+            self._vms.read_states[refs[-1]].request(signing_in=question.signing_in)
         elif question.handle:
-            self._lookups.schedule(question.zone, question.handle, Priority.REQUESTED, clock())
+            priority = Priority.REQUESTED if refs else Priority.UNKNOWN
+            self._lookups.schedule(question.zone, question.handle, priority, clock())
 
     def _replan(self, question: Question) -> None:
         refs = self._lookups.known(question.zone, question.handle)

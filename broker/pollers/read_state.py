@@ -15,11 +15,13 @@ from typing import NamedTuple
 from broker.config import Source
 from broker.instances.facts import Reading
 from broker.pollers import readings
-from broker.pollers.budget import WINDOW_MINUTES
+from broker.pollers.budget import WINDOW_MINUTES, Priority
 
 # Google allows a VM ten queries a minute, and the guest needs some. We take at most eight:
 REGULAR_READS_A_MINUTE = 6
 EARLY_READS_A_MINUTE = 2
+# A minion that goes on signing in, while its VM shows no key, is no longer a sign of one.
+URGENT_SIGN_INS = 3
 
 
 class Change(NamedTuple):
@@ -36,7 +38,9 @@ class ReadState:
 
     def __init__(self, last_read: float = -math.inf, early_reads: tuple[float, ...] = ()) -> None:
         self.reading = False
-        self.requested = False
+        # The priority at which somebody wants a fresh read.
+        self.requested: Priority | None = None
+        self._sign_in_reads = 0
         self.unconfirmed: Change | None = None
         # How many reads in a row have failed.
         self.failures = 0
@@ -55,13 +59,16 @@ class ReadState:
             return -math.inf
         return min(regular, self.early_reads[0] + minute * WINDOW_MINUTES)
 
-    def request(self) -> None:
+    def request(self, *, signing_in: bool = False) -> None:
         """Somebody wants a fresh read. One that is already under way doesn't count."""
-        self.requested = True
+        if signing_in and self._sign_in_reads < URGENT_SIGN_INS:
+            self.requested = Priority.SIGNING_IN
+        self.requested = self.requested or Priority.REQUESTED
 
     def start(self, source: Source) -> str | None:
         """Returns the one attribute to read, or None to read them all."""
-        self.reading, self.requested = True, False
+        self._sign_in_reads += self.requested is Priority.SIGNING_IN
+        self.reading, self.requested = True, None
         if self.parts is None:
             return None
         return next(path for path in readings.essentials(source) if path not in self.parts)
@@ -71,10 +78,11 @@ class ReadState:
             self.early_reads = (*self.early_reads, ended)[-EARLY_READS_A_MINUTE:]
         self.last_read = ended
 
-    def failed(self, *, retry: bool = False) -> None:
+    def failed(self, retry: Priority | None = None) -> None:
         """With `retry`, the first failure in a row is tried again at once."""
         self.failures += 1
-        self.requested |= retry and self.failures == 1
+        if self.failures == 1:
+            self.requested = self.requested or retry
 
     def answered(
         self, source: Source, path: str | None, values: Mapping[str, str] | None

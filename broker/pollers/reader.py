@@ -9,6 +9,7 @@ from broker.config import Settings, Source
 from broker.instances.facts import Reading
 from broker.instances.observations import Observation
 from broker.instances.tracking import Tracked
+from broker.pollers import schedule
 from broker.pollers.budget import Priority
 from broker.pollers.calls import Calls
 from broker.pollers.clock import clock, dated
@@ -18,7 +19,7 @@ from broker.pollers.lookups import Lookups
 from broker.pollers.open_requests import OpenRequests
 from broker.pollers.read_state import Change, ReadState
 from broker.pollers.recent_reads import RecentReads
-from broker.pollers.schedule import next_read
+from broker.pollers.schedule import Slot
 
 
 @dataclass
@@ -35,18 +36,15 @@ class Reader:
     def plan(self, vm: Tracked) -> None:
         """Queue a VM's next read, or cancel it. Called after anything about the VM has changed."""
         vm, state = self.vms.by_ref.get(vm.ref, vm), self.vms.read_states.get(vm.ref)
-        source, queue, read = self.settings.source(vm.source), self.calls.queue(vm.zone), None
-        if state:
-            questions = [request.question for request in self.requests.about_vm(vm)]
-            if questions and state.last_read == -math.inf and not state.reading:
-                state.request()  # it was requested before we knew of it
-            waited = any(question.waiting and question.read for question in questions)
-            lacking = self.requests.is_lacking(vm.ref)
-            read = next_read(vm, state, self.settings, clock(), waited=waited, lacking=lacking)
-        if source and read:
-            queue.schedule(vm.ref, vm.zone, *read, partial(self._read, vm.ref, source))
-        else:
-            queue.cancel(vm.ref)
+        self.calls.add_region(vm.zone)
+        source, queue = self.settings.source(vm.source), self.calls.queue(vm.zone)
+        # Both are queued and the first to start cancels the other, so a request delays nothing.
+        requested, routine = self._next_reads(vm, state) if state else (None, None)
+        for key, read in ((("requested", vm.ref), requested), (vm.ref, routine)):
+            if source and read:
+                queue.schedule(key, vm.zone, *read, partial(self._read, vm.ref, source))
+            else:
+                queue.cancel(key)
         if state is None or state.unconfirmed is None:
             queue.cancel(("confirm", vm.ref))
 
@@ -54,10 +52,22 @@ class Reader:
         reads, self._uneventful = self._uneventful, []
         await asyncio.gather(*map(self.vms.record, reads))
 
+    def _next_reads(self, vm: Tracked, state: ReadState) -> tuple[Slot | None, Slot | None]:
+        questions, now = [request.question for request in self.requests.about_vm(vm)], clock()
+        if questions and state.last_read == -math.inf and not state.reading:
+            state.request()  # it was requested before we knew of it
+        waited = any(question.waiting and question.read for question in questions)
+        lacking = self.requests.is_lacking(vm.ref)
+        return (
+            schedule.requested_read(vm, state, self.settings.compute.minute, now),
+            schedule.routine_read(vm, state, self.settings, now, waited=waited, lacking=lacking),
+        )
+
     async def _read(self, ref: str, source: Source, priority: Priority) -> None:
         if ref not in self.vms.by_ref:
             return
         vm, state, began = self.vms.by_ref[ref], self.vms.read_states[ref], clock()
+        priority = state.requested or priority
         self.recent_reads.note(vm.ref, state)
         try:
             reading = await self._fetch(vm, state, source)
@@ -66,7 +76,7 @@ class Reader:
             self.lookups.schedule(vm.zone, vm.name, min(priority, Priority.KEYLESS), began)
         except ComputeError as error:
             # Somebody is waiting, and most faults are over at once.
-            state.failed(retry=priority is Priority.REQUESTED and error.is_passing)
+            state.failed(priority if priority <= Priority.REQUESTED and error.is_passing else None)
             if vm.read_fault != error.fault.detail:
                 await self.vms.record(Observation(vm.ref, read_fault=error.fault.detail))
             self.requests.tell(self.requests.about_vm(vm), began, fault=error.fault)
@@ -83,6 +93,7 @@ class Reader:
 
     async def _fetch(self, vm: Tracked, state: ReadState, source: Source) -> Reading | None:
         began, path = clock(), state.start(source)
+        self.plan(vm)
         try:
             values = await self.calls.read(vm, path)
         except Oversized:
@@ -92,9 +103,9 @@ class Reader:
         return state.answered(source, path, values)
 
     async def _found_no_change(self, vm: Tracked, began: float, priority: Priority) -> None:
-        requested, seen = priority is Priority.REQUESTED, Observation(vm.ref, read_at=dated(began))
-        if requested:
-            self.lookups.schedule(vm.zone, vm.name, priority, clock())
+        requested, seen = priority <= Priority.REQUESTED, Observation(vm.ref, read_at=dated(began))
+        if requested:  # the name may be another VM's by now
+            self.lookups.schedule(vm.zone, vm.name, Priority.REQUESTED, clock())
         if requested or vm.read_fault or vm.unread:
             await self.vms.record(seen)
         else:
@@ -106,17 +117,19 @@ class Reader:
         if vm.attributes_enabled is False:  # project metadata may have changed that, unlisted
             self.lookups.schedule(vm.zone, vm.instance_id, max(priority, Priority.KEYLESS), now)
         # The next listing confirms it at no cost. A `get` is quicker, if the budget has one free.
-        at_once = priority is Priority.REQUESTED or (
+        at_once = priority <= Priority.REQUESTED or (
             priority is not Priority.SETTLED and queue.budget.free_at(priority, now) <= now
         )
         due = 0 if at_once else now + 3 * self.settings.compute.list_seconds
-        self._queue_confirmation(vm, priority, due)
+        # A minion that is signing in shouldn't queue behind the confirmations for a crowd of waits.
+        confirming = priority if priority is Priority.SIGNING_IN else Priority.CONFIRMATION
+        self._queue_confirmation(vm, confirming, due, tries=1)
 
-    def _queue_confirmation(self, vm: Tracked, priority: Priority, due: float) -> None:
-        call = partial(self._confirm, vm)
+    def _queue_confirmation(self, vm: Tracked, priority: Priority, due: float, tries: int) -> None:
+        call = partial(self._confirm, vm, tries)
         self.calls.queue(vm.zone).schedule(("confirm", vm.ref), vm.zone, priority, due, call)
 
-    async def _confirm(self, vm: Tracked, priority: Priority) -> None:
+    async def _confirm(self, vm: Tracked, tries: int, priority: Priority) -> None:
         state = self.vms.read_states.get(vm.ref)
         if state is None or (change := state.unconfirmed) is None:
             return
@@ -124,5 +137,5 @@ class Reader:
             state.settle(change)  # if the lookup didn't store it, the name is no longer this VM's
             self.plan(vm)
         elif state.unconfirmed is change:
-            pause = 0 if priority is Priority.REQUESTED else self.settings.compute.minute / 12
-            self._queue_confirmation(vm, max(priority, Priority.KEYLESS), clock() + pause)
+            pause = 0 if tries == 1 else self.settings.compute.minute / 12
+            self._queue_confirmation(vm, Priority.CONFIRMATION, clock() + pause, tries + 1)

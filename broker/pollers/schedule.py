@@ -1,33 +1,38 @@
-"""Decides when a VM is read next, and at which priority. It does no I/O, and is told the time."""
+"""Decides when a VM is read next, and at which priority. It does no I/O."""
 
 from broker.config import Settings
 from broker.instances.tracking import Tracked
 from broker.model import RUNNING, STOPPED, is_ready
 from broker.pollers.budget import Priority
+from broker.pollers.clock import stepped
 from broker.pollers.read_state import ReadState
 
 SILENT_MINUTES = 5
 
+# A read's priority, and when it is due.
+Slot = tuple[Priority, float]
 
-def next_read(
+
+def requested_read(vm: Tracked, state: ReadState, minute: float, now: float) -> Slot | None:
+    if state.reading or not (state.requested and vm.selected):
+        return None
+    return state.requested, max(now, state.free_at(minute, early=True))
+
+
+def routine_read(
     vm: Tracked, state: ReadState, settings: Settings, now: float, *, waited: bool, lacking: bool
-) -> tuple[Priority, float] | None:
+) -> Slot | None:
     """`waited`: a wait is open for this VM alone. `lacking`: a wait for a fleet still needs it."""
     source, minute = settings.source(vm.source), settings.compute.minute
-    if state.reading or not (vm.selected and source):
+    if state.reading or state.unconfirmed or not (vm.selected and source):
         return None
-    at_once = max(now, state.free_at(minute, early=True))
-    if state.requested:
-        return Priority.REQUESTED, at_once
-    if state.unconfirmed:
-        return None
-
     if vm.status != RUNNING and not (vm.status in STOPPED and (vm.unread or waited)):
         return None
-    young = now - vm.started_at <= source.approve_within_seconds
+    today = now + stepped()  # the stored times are by the system's clock
+    young = today - vm.started_at <= source.approve_within_seconds
     if waited or (young and not is_ready(vm.guest_status)):
         priority = Priority.BOOTING if vm.has_key else Priority.KEYLESS
-        silence = 0 if waited or lacking else now - max(vm.started_at, vm.published_at)
+        silence = 0 if waited or lacking else today - max(vm.started_at, vm.published_at)
         # A sixth of a minute at five silent minutes, rising to a whole one at ten.
         pause = min(minute, max(0, silence - SILENT_MINUTES * minute) / SILENT_MINUTES)
     elif lacking:
@@ -38,8 +43,8 @@ def next_read(
         longest = minute if priority is Priority.SETTLED else minute / 3
         pause = min(minute * 2 ** min(state.failures, 8) / 24, longest)
     elif state.parts is not None:
-        return priority, at_once
+        return priority, max(now, state.free_at(minute, early=True))
     elif vm.unread:
         pause = 0
     due = max(state.free_at(minute, early=False), state.last_read + pause)
-    return priority, max(due, min(vm.status_since, now))
+    return priority, max(due, min(vm.status_since - stepped(), now))

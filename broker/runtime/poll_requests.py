@@ -29,6 +29,8 @@ class Question(NamedTuple):
     # A fleet wait's `InstanceFilter`. Each new round has Compute confirm the VMs that it matches.
     fleet: Mapping[str, Any] | None = None
     round: int = 0
+    # Whether a refresh request comes from the VM's minion trying to sign in.
+    signing_in: bool = False
 
 
 class Answer(NamedTuple):

@@ -7,6 +7,7 @@ import pytest
 
 from broker.pollers.budget import Budget, Priority
 from broker.pollers.call_queue import CallQueue
+from tests.pollers.test_handover import busiest_minute
 
 
 class VirtualTime(selectors.DefaultSelector):
@@ -104,3 +105,34 @@ def test_a_flood_of_requests_leaves_routine_reads_their_part(region):
     assert len(region.started) <= 600
     assert region.count(Priority.REQUESTED) == 300
     assert region.count(Priority.KEYLESS) > 150
+
+
+@pytest.mark.parametrize(
+    "urgent", [Priority.DELETION, Priority.CONFIRMATION, Priority.SIGNING_IN], ids=lambda p: p.name
+)
+def test_an_urgent_call_waits_for_no_flood_of_any_other_kind(region, urgent):
+    for priority in set(Priority) - {urgent}:
+        if urgent is not Priority.SIGNING_IN or priority > urgent:
+            region.flood(priority, 3000)
+    due = {("urgent", n): 1 + 7 * n for n in range(30)}
+    for key, at in due.items():
+        region.add(key, urgent, at)
+    region.wait(240)
+    assert max(region.started[key] - at for key, at in due.items()) < 1
+    assert busiest_minute(sorted(region.started.values())) <= 600
+
+
+def test_a_mass_deletion_uses_the_whole_budget_unless_new_vms_need_it(region):
+    region.flood(Priority.DELETION, 3000)
+    region.flood(Priority.SETTLED, 3000)
+    region.wait(60)
+    assert region.count(Priority.DELETION) > 500
+    region.flood(Priority.KEYLESS, 3000)
+    region.wait(120)
+    assert region.count(Priority.KEYLESS) > 600
+
+
+def test_unknown_names_get_a_small_share_even_of_an_idle_budget(region):
+    region.flood(Priority.UNKNOWN, 1000)
+    region.wait(59)
+    assert len(region.started) == 90

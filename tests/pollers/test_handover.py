@@ -50,8 +50,8 @@ def spend(budget, began, ended, calls):
     """As much as the budget allows, in the order that bursts most."""
     for tick in range(int((ended - began) / TICK)):
         now = began + tick * TICK
-        for priority in (Priority.KEYLESS, Priority.REQUESTED):
-            while budget.free_at(priority, now) <= now:
+        for priority in (Priority.KEYLESS, Priority.REQUESTED, Priority.DELETION):
+            while budget.free_at(priority, now, Priority) <= now:
                 budget.spend(priority, now)
                 calls.append(now)
 

@@ -10,7 +10,7 @@ from broker.config import Settings, Source
 from broker.instances.tracking import Tracked
 from broker.pollers.budget import Budget, Priority
 from broker.pollers.read_state import ReadState
-from broker.pollers.schedule import next_read
+from broker.pollers.schedule import requested_read, routine_read
 from tests.support.broker import PROJECT, SOURCE
 
 NOW = 1_800_000_000.0
@@ -44,7 +44,7 @@ def spend(budget, calls, now=NOW):
     """Make each call as soon as the budget allows."""
     made = []
     for priority, pause in calls:
-        now = max(now + pause, budget.free_at(priority, now + pause))
+        now = max(now + pause, budget.free_at(priority, now + pause, Priority))
         budget.spend(priority, now)
         made.append((priority, now))
     return made
@@ -100,7 +100,9 @@ def test_a_new_poller_counts_the_calls_of_the_last():
 
 
 def plan(vm, state, now=NOW, *, waited=False, lacking=False):
-    return next_read(vm, state, SETTINGS, now, waited=waited, lacking=lacking)
+    """The requested read if there is one, and else the routine one."""
+    routine = routine_read(vm, state, SETTINGS, now, waited=waited, lacking=lacking)
+    return requested_read(vm, state, 60, now) or routine
 
 
 @given(

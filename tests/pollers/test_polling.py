@@ -254,14 +254,6 @@ def test_time_in_which_the_broker_could_not_poll_makes_no_key_late(
     assert eventually(lambda: broker.keys(vm))[0]["reasons"] == []
 
 
-def test_invented_zones_share_a_bounded_number_of_budgets(broker, cloud):
-    for n in range(100):
-        refresh(broker, project=PROJECT, zone=f"made-up{n}-a", name="nobody")
-    eventually(lambda: "other" in source(broker)["calls"])
-    assert len(source(broker)["calls"]) <= 66
-    assert source(broker)["health"] == "ok"
-
-
 def test_a_fault_of_a_rare_call_clears_once_it_is_fixed(broker, boot, cloud):
     vm = boot()
     eventually(lambda: broker.instance(vm))

@@ -63,10 +63,20 @@ def test_only_the_first_failure_is_retried_at_once_and_a_good_read_ends_the_back
     for _ in range(5):
         state.start(RULES)
         state.count_call(now, now, 60)
-        state.failed(retry=True)
+        state.failed(retry=Priority.REQUESTED)
         state.end()
         pauses.append(plan(BOOTING, state, now)[1] - now)
         now += pauses[-1]
     assert pauses == [0, 10, 20, 20, 20]
     read(state, now, {})
     assert plan(BOOTING, state, now)[1] == now + 10
+
+
+def test_a_minion_that_keeps_signing_in_with_no_key_published_loses_its_head_start():
+    state, priorities = ReadState(), []
+    for minute in range(5):
+        state.request(signing_in=True)
+        state.request()
+        priorities.append(plan(BOOTING, state)[0])
+        read(state, NOW + 60 * minute, {})
+    assert priorities == [Priority.SIGNING_IN] * 3 + [Priority.REQUESTED] * 2
