@@ -1,43 +1,6 @@
 import pytest
 
-from broker.salt.engine.key_files import Master
-
-
-class Folders:
-    """A master's key folders with no master behind them. It notes the calls meant for Salt."""
-
-    def __init__(self, pki):
-        self.pki = pki
-        self.opts = {"pki_dir": str(pki)}
-        self.make()
-
-    def make(self):
-        self.announced = []
-        self.rotations = []  # the files as they were at each
-        for folder in ("minions", "minions_pre", "minions_denied", "minions_rejected"):
-            (self.pki / folder).mkdir(parents=True)
-
-    def apply(self, *arguments, rotate_seconds=0, **options):
-        return Master(self, rotate_seconds).apply(*arguments, **options)
-
-    def put(self, path, text):
-        (self.pki / path).write_text(text, "utf-8", newline="")
-
-    def files(self):
-        return {
-            str(path.relative_to(self.pki)): path.read_text()
-            for path in self.pki.rglob("*")
-            if path.is_file() and "bootstrap_broker" not in path.name
-        }
-
-    def announce(self, changes):
-        self.announced.extend(changes)
-
-    def rotate(self):
-        self.rotations.append(self.files())
-
-    def forget(self, minion_id):
-        pass
+from tests.salt.folders import Folders
 
 
 @pytest.fixture

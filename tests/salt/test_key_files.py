@@ -3,7 +3,9 @@
 Salt's own calls are recorded here, not made; the tests with real masters make them.
 """
 
+import cProfile
 import itertools
+import pstats
 import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
@@ -13,16 +15,19 @@ from pathlib import Path
 import pytest
 
 from broker.salt.engine.common import Problem
+from broker.salt.engine.rules import Decision
+from tests.salt.folders import Folders
 from tests.salt.records import pem
 from tests.salt.records import record as r
 
 A = r("approved", "A", 1)
+INSTALLED = (Decision.of(A), None)
 LEFTOVERS = ("minions_pre", "minions_denied", "minions_rejected")
 
 
 def test_an_approved_key_is_installed_once_and_announced(folders):
     for _ in range(2):
-        assert folders.apply([A]) == {"web": (True, None)}
+        assert folders.apply([A]) == {"web": INSTALLED}
     assert folders.files() == {"minions/web": pem("A")}
     assert folders.announced == [{"act": "accept", "id": "web", "pub": pem("A")}]
     assert folders.rotations == []
@@ -38,11 +43,11 @@ def test_squatters_are_cleared_and_the_target_cache_is_dropped(folders):
 
 def test_a_key_accepted_by_hand_is_a_conflict_and_survives_a_revocation(folders):
     folders.put("minions/web", pem("H"))
-    owned, conflict = folders.apply([A])["web"]
-    assert not owned
+    installed, conflict = folders.apply([A])["web"]
+    assert not installed
     assert "salt-key -d web" in conflict
     after = [r("gone", "A", 2), r("turned down", "H", 3), r("banned while held", "H", 4)]
-    assert folders.apply(after) == {"web": (False, None)}
+    assert folders.apply(after) == {"web": (None, None)}
     assert folders.files() == {"minions/web": pem("H")}
 
 
@@ -56,7 +61,7 @@ def test_a_rejection_of_the_approved_key_on_the_master_stands(folders, text):
 @pytest.mark.parametrize("text", [pem("A").replace("\n", "\r\n"), f"\n {pem('A').strip()}"])
 def test_an_identical_key_is_owned_without_a_rewrite(folders, text):
     folders.put("minions/web", text)
-    assert folders.apply([A]) == {"web": (True, None)}
+    assert folders.apply([A]) == {"web": INSTALLED}
     assert folders.announced == []
     folders.apply([r("gone", "A", 2)])
     assert folders.files() == {}
@@ -65,7 +70,7 @@ def test_an_identical_key_is_owned_without_a_rewrite(folders, text):
 @pytest.mark.parametrize("text", ["\ufeff" + pem("A"), pem("A").replace("\n", " \n"), ""])
 def test_a_file_that_salt_would_misread_is_written_afresh(folders, text):
     folders.put("minions/web", text)
-    assert folders.apply([A]) == {"web": (True, None)}
+    assert folders.apply([A]) == {"web": INSTALLED}
     assert folders.files() == {"minions/web": pem("A")}
     assert folders.rotations == []
 
@@ -106,10 +111,10 @@ def test_a_sign_in_that_undid_an_accept_is_repaired_from_the_ledger(folders):
 
 def test_a_key_that_the_broker_forgot_stays_until_it_is_deleted_and_then_stays_out(folders):
     folders.apply([A])
-    assert folders.apply([], ["web"], approved=[])["web"].owned
+    assert folders.apply([], ["web"], forgotten=[Decision.of(A)])["web"].installed
     (folders.pki / "minions/web").unlink()
-    for approved in ([], None):
-        assert not folders.apply([], ["web"], approved=approved)["web"].owned
+    for forgotten in ([Decision.of(A)], []):
+        assert not folders.apply([], ["web"], forgotten=forgotten)["web"].installed
         assert folders.files() == {}
 
 
@@ -174,6 +179,7 @@ def test_a_crash_at_any_step_of_a_replacement_is_repaired_without_the_broker(fol
                 pass
         folders.apply([], ["web"], rotate_seconds=3600)
         assert folders.files() == {"minions/web": pem("B")}
+        assert ({"web"}, {}) in folders.forgotten[1:]
         assert folders.rotations
         assert pem("A") not in folders.rotations[-1].values()
     assert last >= len(steps)
@@ -194,10 +200,91 @@ def test_a_damaged_ledger_is_named_and_nothing_is_touched(folders):
     assert folders.files() == {"minions/web": pem("A")}
 
 
-def test_a_ledger_of_the_released_engine_still_counts(folders):
-    with closing(sqlite3.connect(folders.pki / "bootstrap_broker.db")) as db:
+def put_released_ledger(folder):
+    folder.mkdir(exist_ok=True)
+    with closing(sqlite3.connect(folder / "bootstrap_broker.db")) as db:
         db.executescript(Path(__file__).with_name("released_ledger.sql").read_text())
+
+
+def cluster_member(folders, name):
+    own = folders.pki.with_name(name)
+    return Folders(folders.pki, pki_dir=str(own), cluster_id="c", cluster_pki_dir=str(folders.pki))
+
+
+@pytest.mark.parametrize("in_a_cluster", [False, True])
+def test_a_ledger_of_the_released_engine_still_counts(folders, in_a_cluster):
+    folders = cluster_member(folders, "one") if in_a_cluster else folders
+    put_released_ledger(Path(folders.opts["pki_dir"]))
     found = folders.apply([r("approved", "B", 5, vm="2", minion_id="db")], ["web"])
     assert "an operator has revoked or banned this key" in found["db"].conflict
     assert folders.files() == {"minions/web": pem("A")}
     assert len(folders.rotations) == 1  # the released engine crashed before it asked for that
+
+
+def test_a_cluster_member_that_is_behind_undoes_nothing(folders):
+    ahead, behind = (cluster_member(folders, name) for name in ("ahead", "behind"))
+    for member in (ahead, behind):
+        member.apply([A])
+    ahead.apply([r("rejected", "A", 2)])
+    behind.apply([A], ["web"])
+    assert folders.files() == {}
+
+    # Nor does it take a newer approval for one that the broker forgot.
+    ahead.apply([r("approved", "B", 3, vm="2")])
+    (folders.pki / "minions/web").unlink()
+    behind.apply([], ["web"], forgotten=[Decision.of(A)])
+    assert folders.files() == {"minions/web": pem("B")}
+
+
+def test_a_file_that_holds_another_minions_key_is_put_right(folders):
+    folders.apply([A, r("approved", "B", 1, vm="2", minion_id="db")])
+    for minion_id in ("web", "by-hand"):
+        folders.put(f"minions/{minion_id}", pem("B"))
+    assert folders.apply([], ["web", "by-hand"], rotate_seconds=3600)["web"] == INSTALLED
+    assert folders.files() == {"minions/web": pem("A")} | dict.fromkeys(
+        ["minions/db", "minions/by-hand"], pem("B")
+    )
+    assert folders.rotations
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        [r("gone", "A", 2)],
+        [r("gone", "A", 2), r("approved", "A", 3, vm="2")],
+        [r("approved", "A", 3, vm="2")],
+    ],
+    ids=["deleted", "re-created with its disk", "and the broker missed that"],
+)
+@pytest.mark.parametrize("file_is_lost", [False, True])
+def test_cached_data_goes_with_its_vm_and_only_then(folders, records, file_is_lost):
+    folders.put("minions/web", pem("A"))  # adopted
+    folders.apply([A])
+    folders.apply([A, r("approved", "A", 1.5)])
+    assert folders.forgotten == []
+    if file_is_lost:
+        (folders.pki / "minions/web").unlink()
+    folders.apply(records)
+    assert [ids for ids, _ in folders.forgotten] == [{"web"}]
+
+
+@pytest.mark.parametrize(
+    "listing",
+    [
+        lambda count: [r("gone", f"K{n}", n, vm=str(n)) for n in range(count)],
+        lambda count: [r("rejected", "K", n, vm=str(n)) for n in range(count)],
+        lambda count: [
+            r("approved", "K", n, vm=str(n), minion_id=f"clone-{n}", by="ops") for n in range(count)
+        ],
+    ],
+    ids=["a name that is re-created", "with one key", "clones"],
+)
+def test_a_full_check_does_work_in_proportion_to_the_listing(tmp_path, listing):
+    def function_calls(count):
+        folders, records = Folders(tmp_path / str(count)), listing(count)
+        with cProfile.Profile() as profile:
+            for _ in range(2):
+                folders.apply(records)
+        return pstats.Stats(profile).total_calls
+
+    assert function_calls(200) < 4.5 * function_calls(50)

@@ -1,19 +1,32 @@
 """Which of the broker's decisions count on a master, whatever became of the broker's memory."""
 
+import sqlite3
+from contextlib import closing
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from broker.salt.engine.ledger import Ledger
 from broker.salt.engine.rules import Decision, decisions_in, in_force, objection
 from tests.salt.records import pem
 from tests.salt.records import record as r
 
 
 def replay(records, past=()):
+    """Also checks that the few rows which the ledger fetches give the same answers as all do."""
     past = list(past)
-    for new in (decision for record in records for decision in decisions_in(record)):
-        if new.outcome != "approved" or not objection(new, past):
-            past.append(new)
+    with closing(sqlite3.connect(":memory:")) as db:
+        ledger = Ledger(db)
+        for old in past:
+            ledger.add(old)
+        for new in (decision for record in records for decision in decisions_in(record)):
+            why = new.outcome == "approved" and objection(new, past)
+            assert why == (new.outcome == "approved" and objection(new, ledger.about(new)))
+            if not why:
+                past.append(new)
+                ledger.add(new)
+            assert ledger.approval(new.minion_id) == in_force(new.minion_id, past)
     return past
 
 

@@ -197,3 +197,22 @@ def test_more_keys_than_one_answer_of_the_feed_holds_all_arrive(site):
     site.await_applied(master)
     assert all(master.key(id_of(vm)) for vm in vms)
     eventually(lambda: len(master.events("salt/key", act="accept")) == len(vms))
+
+
+@on_both_versions
+def test_a_successor_gets_none_of_its_predecessors_cached_pillar(site, tmp_path, version):
+    (tmp_path / "pillar").mkdir()
+    (tmp_path / "pillar/top.sls").write_text("base: {'*': [secret]}")
+    settings = {"pillar_cache": True, "pillar_roots": {"base": [str(tmp_path / "pillar")]}}
+    master = site.master(version, **settings).start()
+    vm = site.vm()
+    for secret in ("the predecessor's", "the successor's"):
+        (tmp_path / "pillar/secret.sls").write_text(f"password: {secret}")
+        minion = site.enter_context(Minion(master, id_of(vm), pillarenv="base"))
+        with master.frozen():  # so that one key replaces the other in a single step
+            vm = site.cloud.recreate(vm)
+            site.cloud.publish(vm, KEY, minion.public_key)
+            site.broker.await_key(vm, "approved")
+        eventually(lambda: master.key(minion.id) == minion.public_key)  # noqa: B023
+        template = "string={{ pillar.password }}"
+        assert secret in minion.command("salt-call", "slsutil.renderer", template).stdout

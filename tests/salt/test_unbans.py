@@ -22,7 +22,7 @@ def test_a_master_that_missed_the_unban_takes_the_key(start_broker, boot, folder
     broker.act(vm, "unban", fingerprint)
     broker.restart(sources=[SOURCE])
     key = broker.await_key(vm, "approved")
-    assert folders.apply(broker.keys())[key["minion_id"]] == (True, None)
+    assert folders.apply(broker.keys())[key["minion_id"]] == (Decision.of(key), None)
 
 
 def test_an_unban_through_a_rejected_copy_lets_a_later_vm_in(broker, boot, folders):
@@ -34,7 +34,7 @@ def test_an_unban_through_a_rejected_copy_lets_a_later_vm_in(broker, boot, folde
     assert key["unbanned_at"] == broker.keys(old)[0]["unbanned_at"] is not None
     for event in broker.events(types=list(KEY_EVENTS)):
         statuses = folders.apply([event["data"]])
-    assert statuses[key["minion_id"]] == (True, None)
+    assert statuses[key["minion_id"]] == (Decision.of(key), None)
 
 
 def test_bans_and_unbans_keep_their_order_when_the_clock_steps_back(broker, boot):

@@ -63,9 +63,9 @@ for line in sys.stdin:
 eventually = partial(broker.eventually, seconds=90)  # Salt is slow to start on a busy machine
 
 
-def listening(port):
+def listening(port, host="127.0.0.1"):
     with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+        return probe.connect_ex((host, port)) == 0
 
 
 def key_pair():
@@ -203,12 +203,15 @@ class Master(Daemons):
                 shutil.chown(path, self.settings["user"])
         started = len(self.events("recording"))
         self.daemon("salt-master")
-        eventually(lambda: listening(self.port) and len(self.events("recording")) > started)
+        eventually(lambda: self.listens(self.port) and len(self.events("recording")) > started)
         return self
+
+    def listens(self, port):
+        return listening(port, self.settings["interface"])
 
     def stop(self):
         super().stop()
-        eventually(lambda: not listening(self.port) and not listening(self.publish_port))
+        eventually(lambda: not self.listens(self.port) and not self.listens(self.publish_port))
 
     def key(self, minion_id, folder="minions"):
         with suppress(FileNotFoundError):
@@ -237,6 +240,26 @@ class Master(Daemons):
         return self.job(minion_ids, "test.ping") == dict.fromkeys(minion_ids, True)
 
 
+def form_cluster(masters, folder):
+    """Have masters of Salt 3008 that are not yet started share their keys and cache in `folder`."""
+    addresses = [f"127.0.0.{number + 1}" for number in range(len(masters))]
+    pool_port = broker.free_port()
+    for name in ("pki", "cache"):
+        (folder / name).mkdir()
+    for master, address in zip(masters, addresses, strict=True):
+        master.name, master.pki = address, folder / "pki"
+        (master.root / "cache").symlink_to(folder / "cache")
+        master.settings.update(
+            id=address,
+            interface=address,
+            cluster_id="test",
+            cluster_peers=[other for other in addresses if other != address],
+            cluster_pki_dir=str(master.pki),
+            cluster_pool_port=pool_port,
+        )
+        write_config(master.config / "master", master.settings)
+
+
 def minion_settings(master):
     """What a minion needs here, beyond what the guest script sets."""
     quick = {"random_reauth_delay": 1, "recon_default": 100, "recon_max": 500}
@@ -246,17 +269,17 @@ def minion_settings(master):
 class Minion(Daemons):
     """A minion that was set up by hand, with a key pair but no VM."""
 
-    def __init__(self, master, minion_id):
+    def __init__(self, master, minion_id, /, **more):
         super().__init__(master.version)
         self.id = minion_id
         settings = {
             "root_dir": str(self.root),
             "user": self.root.owner(),
             "id": minion_id,
-            "master": "127.0.0.1",
+            "master": master.settings["interface"],
             **RETRIES,
         }
-        write_config(self.config / "minion", settings | minion_settings(master))
+        write_config(self.config / "minion", settings | minion_settings(master) | more)
         private_key, public_key = key_pair()
         self.public_key = public_key.strip()
         pki = self.config / "pki/minion"

@@ -7,9 +7,11 @@ from typing import Any, NoReturn
 
 from broker.salt.engine.client import HOLD_SECONDS, Broker
 from broker.salt.engine.common import SAFE_NAME, Json, Outage, Problem, log
-from broker.salt.engine.key_files import KeyStatus, Master, key_folder
+from broker.salt.engine.key_files import KeyStatus, Master
+from broker.salt.engine.ledger import key_folder
 from broker.salt.engine.options import Options
 from broker.salt.engine.refresh import Refresher
+from broker.salt.engine.rules import Decision
 from broker.salt.engine.salt_calls import Salt
 from broker.salt.engine.threads import WorkQueue, background, forever
 
@@ -27,6 +29,7 @@ class Engine:
         self.lock = threading.RLock()
         self.approved: dict[str, Json] = {}  # the broker's view, by minion id
         self.statuses: dict[str, KeyStatus] = {}  # the master's
+        self.forgotten: set[Decision] = set()  # approvals that the master has and the broker lacks
         self.revision: int | None = None
         self.problem: str | None = None
         self.report_due = threading.Event()
@@ -45,8 +48,12 @@ class Engine:
         accepted = [path.name for path in (key_folder(self.salt.opts) / "minions").iterdir()]
         # Finish what a crash cut short, and any rotation that is due, even with the broker down.
         self.take([], () if self.statuses else accepted)
+        # Before the listing, since another master of a cluster may add newer ones meanwhile.
+        approvals = self.master.approvals()
         listing = self.broker.call("GET", "keys", state="all", source=sources)
+        listed = {key["minion_id"] for key in listing["keys"] if key["state"] == "approved"}
         with self.lock:
+            self.forgotten = {each for each in approvals if each.minion_id not in listed}
             known, self.approved = self.approved, {}
             self.take(listing["keys"], [*accepted, *known], listing["revision"])
         keyless = self.broker.call("GET", "instances", stage="no_key", source=sources)
@@ -75,19 +82,18 @@ class Engine:
                 minion_id, held = record["minion_id"], self.approved.get(record["minion_id"])
                 if record["state"] == "approved":
                     self.approved[minion_id] = record
+                    self.forgotten.discard(Decision.of(record))
                 elif held and all(held[f] == record[f] for f in ("instance_id", "fingerprint")):
                     del self.approved[minion_id]
             ids = {*minion_ids, *(record["minion_id"] for record in records)}
             # Applying the current approvals again keeps their conflicts up to date.
             due = [record for record in records if record["state"] != "approved"]
             due += [self.approved[minion_id] for minion_id in ids & self.approved.keys()]
-            has_listed = revision is not None or self.revision is not None
-            approved = self.approved if has_listed else None
-            found = self.master.apply(due, ids, approved)
+            found = self.master.apply(due, ids, self.forgotten)
 
             for minion_id in ids | found.keys():
                 before, now = self.statuses.pop(minion_id, None), found.get(minion_id)
-                if now and (now.owned or now.conflict):
+                if now and (now.installed or now.conflict):
                     self.statuses[minion_id] = now
                 if now and now.conflict and now != before:
                     log.warning("bootstrap_broker: %r: %s", minion_id, now.conflict)
@@ -131,13 +137,13 @@ class Engine:
                 for minion_id, status in known
                 if status.conflict
             ]
-            unknown = [i for i, status in known if status.owned and i not in self.approved]
+            unknown = [i for i, status in known if status.installed in self.forgotten]
             report = {
                 "revision": self.revision or 0,
                 "salt_version": self.salt.version(),
                 "problem": self.problem and self.problem[:2000],
                 "conflicts": conflicts[:REPORT_LIMIT],
-                "unknown": [] if self.revision is None else unknown[:REPORT_LIMIT],
+                "unknown": unknown[:REPORT_LIMIT],
             }
         path = f"masters/{self.options.name}"
         try:

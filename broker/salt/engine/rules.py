@@ -60,8 +60,12 @@ def decisions_in(record: Json) -> Iterator[Decision]:
         yield Decision.of(record)
 
 
+def bare(key: str) -> str:
+    return "".join(key.split())
+
+
 def same_key(one: str, other: str) -> bool:
-    return "".join(one.split()) == "".join(other.split())
+    return bare(one) == bare(other)
 
 
 def chronology(decision: Decision) -> tuple[float, bool]:

@@ -1,6 +1,6 @@
 """Every call into Salt. Each imports what it needs, so the other parts run without Salt."""
 
-from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from broker.salt.engine.common import Json
@@ -22,20 +22,32 @@ class Salt:
             self.opts, self.opts["sock_dir"], listen=listen, raise_errors=True
         )
 
-    def announce(self, changes: Iterable[Json]) -> None:
+    def announce(self, changes: list[Json]) -> None:
+        if self.opts.get("cluster_id"):
+            # Each peer repeats a `salt/key` event on its key folder, late and without our lock.
+            # So give it no key to write, and no reason to delete one that has just been replaced.
+            changes = list({c["id"]: {"act": c["act"], "id": c["id"]} for c in changes}.values())
         with self.bus(listen=False) as bus:
             for change in changes:
                 bus.fire_event({"result": True, **change}, "salt/key")
 
-    def forget(self, minion_id: str) -> None:
-        """Drop cached grains, pillar and mine data, which a successor must not inherit."""
+    def forget(self, minion_ids: set[str]) -> None:
+        """Delete cached pillar, grains and mine data, which a successor must not inherit."""
         import salt.cache
 
+        def clear(bank: str, driver: str | None = None) -> None:
+            cache = salt.cache.Cache(self.opts, driver=driver)
+            for entry in cache.list(bank):
+                if entry.partition(":")[0] in minion_ids:  # pillar is also kept as ID:PILLARENV
+                    cache.flush(*([f"{bank}/{entry}"] if bank == "minions" else [bank, entry]))
+
+        # The pillar holds secrets, so it goes whatever `preserve_minion_cache` says.
+        clear("pillar", self.opts.get("pillar.cache_driver"))  # from 3008
+        for minion_id in minion_ids:
+            Path(self.opts["cachedir"], "pillar_cache", minion_id).unlink(missing_ok=True)
         if not self.opts.get("preserve_minion_cache"):
-            cache = salt.cache.factory(self.opts)
-            cache.flush(f"minions/{minion_id}")  # up to 3007
-            for bank in ("grains", "pillar", "mine"):  # from 3008
-                cache.flush(bank, minion_id)
+            for bank in ("minions", "grains", "mine"):  # the first up to 3007, the others from 3008
+                clear(bank)
 
     def rotate(self) -> None:
         import salt.key

@@ -1,0 +1,42 @@
+"""A real Salt master cluster: two masters on one key folder, each with an engine."""
+
+from tests.salt.sites import Site, id_of
+from tests.support.broker import KEY, LABELS, PROJECT, ZONE, new_key
+from tests.support.salt import Minion, eventually, form_cluster
+
+
+def test_every_file_holds_its_own_key_and_a_revoked_one_stays_out(tmp_path):
+    with Site(tmp_path, compute={"calls_per_minute": 60_000}) as site:
+        one, other = masters = [site.master("3008") for _ in range(2)]
+        form_cluster(masters, tmp_path)
+        for master in masters:
+            site.report(master.start())
+
+        with one.frozen(), other.frozen():  # so that both engines then write at once
+            place = {"project": PROJECT, "zone": ZONE, "labels": LABELS}
+            site.cloud.create_many(
+                {**place, "name": f"vm-{n}", "attributes": {KEY: new_key()}} for n in range(200)
+            )
+            eventually(lambda: len(site.broker.keys(state="approved")) == 200)
+        for master in masters:
+            site.await_applied(master)
+            assert site.report(master)["conflicts"] == []
+        approved = {key["minion_id"]: key["public_key"].strip() for key in site.broker.keys()}
+        assert {minion_id: one.key(minion_id) for minion_id in approved} == approved
+
+        vm = site.vm()
+        minion = site.enter_context(Minion(other, id_of(vm)))
+        site.cloud.publish(vm, KEY, minion.public_key)
+        minion.start()
+        eventually(lambda: one.starts(minion.id) and one.pings(minion.id))
+
+        other.token_file.write_text("wrong")  # its engine hears no more from the broker
+        other.stop()
+        other.start()
+        eventually(lambda: "answered 401" in other.log())
+        site.act(vm, "reject", minion.public_key)
+        eventually(lambda: not one.key(minion.id) and one.events("rotate_cluster_aes_key"))
+        for _ in range(2):
+            assert not minion.signs_in()
+        assert other.events("salt/auth", id=minion.id, act="pend")
+        assert one.key(minion.id) is None
