@@ -79,6 +79,7 @@ class Stage(StrEnum):
     NO_KEY = "no_key"
     NOT_APPROVED = "not_approved"
     NOT_INSTALLED = "not_installed"
+    NOT_JOINED = "not_joined"
     NOT_READY = "not_ready"
     FAILED = "failed"
     READY = "ready"

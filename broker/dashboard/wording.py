@@ -17,6 +17,7 @@ class Term(NamedTuple):
 STAGES = {
     Stage.READY: Term("Ready", "good"),
     Stage.NOT_READY: Term("Starting up", "busy"),
+    Stage.NOT_JOINED: Term("Not joined", "busy"),
     Stage.NOT_INSTALLED: Term("Awaiting master", "busy"),
     Stage.NO_KEY: Term("No key yet", "idle"),
     Stage.NOT_APPROVED: Term("Not approved", "warn"),
@@ -72,6 +73,7 @@ BROKEN_LINKS: dict[LinkName, str] = {
     "key_published": "No key published",
     "approved": "No key approved",
     "installed": "Not installed on a master",
+    "joined": "Not joined to a master",
     "ready": "Not ready",
 }
 CONSEQUENCES = {

@@ -15,5 +15,7 @@ class EventType(StrEnum):
     KEY_REVOKED = "key.revoked"
     KEY_BANNED = "key.banned"
     KEY_UNBANNED = "key.unbanned"
+    MINION_JOINED = "minion.joined"
+    MINION_HIGHSTATE = "minion.highstate"
     SOURCE_FAILING = "source.failing"
     SOURCE_RECOVERED = "source.recovered"

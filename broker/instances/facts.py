@@ -27,6 +27,7 @@ class Facts:
     container_image: str | None
     internal_ip: str | None
     disks: list[dict[str, str | bool]]
+    salt_master: str | None = None  # the metadata `bootstrap-salt-master`
 
 
 @dataclass(frozen=True, slots=True)

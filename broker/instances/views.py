@@ -1,7 +1,7 @@
 """A VM as users see it, in answers and in events alike."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from pydantic import Field
 from typing_extensions import TypedDict
@@ -42,8 +42,22 @@ class Description(Identity):
     flags: list[Flag]
 
 
+class Highstate(TypedDict):
+    jid: str
+    at: Time
+    master: str
+    ok: bool
+    succeeded: int
+    changed: int
+    failed: int
+    failed_states: Annotated[list[str], Field(description="The ids of the first 50.")]
+    error: Annotated[str | None, Field(description="`not_rendered` or `no_states`, if none ran.")]
+
+
 class Instance(Description):
     stage: Stage
+    joined_at: Annotated[Time | None, Field(description="When its minion first joined a master.")]
+    highstate: Annotated[Highstate | None, Field(description="The last that a master reported.")]
     read_at: Annotated[Time | None, Field(description="The last good read.")]
     read_fault: Annotated[str | None, Field(description="Why the last read failed, if it did.")]
     guest_attributes: GuestAttributes
@@ -83,6 +97,8 @@ def instance(vm: tables.Instance, attributes: GuestAttributes) -> Instance:
     return {
         **description(vm),
         "stage": vm.stage,
+        "joined_at": iso(vm.joined_at) if vm.joined_at else None,
+        "highstate": cast(Highstate | None, vm.highstate),
         "read_at": iso(vm.read_at) if vm.read_at else None,
         "read_fault": vm.read_fault,
         "guest_attributes": attributes,

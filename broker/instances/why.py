@@ -4,7 +4,7 @@ The first broken link is the VM's stage, and comes with a command that fixes it.
 """
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Annotated, Literal
 
@@ -16,12 +16,13 @@ from broker.config import Source
 from broker.errors import Problem
 from broker.instances import listing, sources, views
 from broker.keys.reasons import Reason, explain_reasons, fix_for
+from broker.minions import diagnosis
 from broker.model import MINION_ID_ATTRIBUTE, KeyState, Principal, Stage, has_failed, is_ready
 from broker.store.tables import Attribute, Instance, Key, Master
 from broker.store.transaction import Snapshot, Transaction
 
 LinkName = Literal[
-    "selected", "attributes_enabled", "key_published", "approved", "installed", "ready"
+    "selected", "attributes_enabled", "key_published", "approved", "installed", "joined", "ready"
 ]
 
 _STAGES: dict[LinkName, Stage] = {
@@ -30,6 +31,7 @@ _STAGES: dict[LinkName, Stage] = {
     "key_published": Stage.NO_KEY,
     "approved": Stage.NOT_APPROVED,
     "installed": Stage.NOT_INSTALLED,
+    "joined": Stage.NOT_JOINED,
     "ready": Stage.NOT_READY,
 }
 
@@ -49,20 +51,27 @@ class Why(TypedDict):
 
 
 def restage(tx: Transaction, vm: Instance) -> None:
-    vm.stage = _stage(vm, _links(tx, vm, masters=()))
+    """Work out the columns that follow from a VM's facts, its keys and the masters' reports."""
+    approved = _approved_key(vm)
+    vm.stage = _stage(vm, _links(tx, vm, on_masters=None))
+    vm.joined_at = approved.joined_at if approved else None
+    vm.ready = is_ready(vm.guest_status) and (
+        not _needs_salt(tx, vm) or (approved is not None and not _must_still_join(tx, approved))
+    )
     approvals = [key.approved_at for key in vm.keys.values() if key.approved_at]
     vm.seconds_to_approval = (min(approvals) - vm.created_at).total_seconds() if approvals else None
 
 
-def explain(db: Snapshot, vm: Instance) -> Why:
-    masters = [m for m in db.session.scalars(select(Master)) if vm.source in m.sources]
-    links = list(_links(db, vm, masters))
-    warnings = list(_warnings(db, vm, masters))
+def explain(db: Snapshot, who: Principal, vm: Instance) -> Why:
+    approved = _approved_key(vm)
+    on_masters = diagnosis.OnMasters(db, who, approved) if approved else None
+    links = list(_links(db, vm, on_masters))
+    warnings = list(_warnings(db, vm, on_masters))
     return {"instance": views.identity(vm), "stage": vm.stage, "links": links, "warnings": warnings}
 
 
 def explain_at(db: Snapshot, who: Principal, address: listing.Address) -> Why:
-    return explain(db, listing.find(db, who, address))
+    return explain(db, who, listing.find(db, who, address))
 
 
 def explain_named(db: Snapshot, who: Principal, name: str) -> Why:
@@ -76,7 +85,7 @@ def explain_named(db: Snapshot, who: Principal, name: str) -> Why:
         detail = f"Several VMs answer to {name}. Name one of: {', '.join(candidates)}."
         raise Problem(409, "ambiguous", detail, candidates=candidates)
     if found:
-        return explain(db, found[0])
+        return explain(db, who, found[0])
     described = sources.describe(db, who)
     wanted = "; ".join(f"{_labels(s['labels'])} in {s['project']}" for s in described)
     link = _broken(
@@ -102,11 +111,29 @@ def relevance(key: Key) -> tuple[bool, bool, datetime]:
 
 def _stage(vm: Instance, links: Iterator[Link]) -> Stage:
     stage = next((_STAGES[link["name"]] for link in links if not link["ok"]), Stage.READY)
-    guests_turn = stage in (Stage.NO_KEY, Stage.NOT_READY)
-    return Stage.FAILED if guests_turn and has_failed(vm.guest_status) else stage
+    failed = has_failed(vm.guest_status) and stage is not Stage.NOT_SELECTED
+    return Stage.FAILED if failed else stage
 
 
-def _links(db: Snapshot, vm: Instance, masters: Sequence[Master]) -> Iterator[Link]:
+def _approved_key(vm: Instance) -> Key | None:
+    return next((key for key in vm.keys.values() if key.state is KeyState.APPROVED), None)
+
+
+def _needs_salt(db: Snapshot, vm: Instance) -> bool:
+    """A VM that is no minion may still publish a key, until its script has finished."""
+    source = db.settings.source(vm.source)
+    takes_keys = source is None or bool(source.key_attribute)
+    return takes_keys and (vm.is_minion or not is_ready(vm.guest_status))
+
+
+def _must_still_join(db: Snapshot, key: Key) -> bool:
+    if key.joined_at or key.join_excused:
+        return False
+    return key.installed or any(key.source in s for s in db.session.scalars(select(Master.sources)))
+
+
+def _links(db: Snapshot, vm: Instance, on_masters: diagnosis.OnMasters | None) -> Iterator[Link]:
+    """Without `on_masters`, the links are as right but their words say less."""
     source = db.settings.source(vm.source)
     yield _selected(vm, source)
     if vm.attributes_enabled is False:
@@ -116,15 +143,16 @@ def _links(db: Snapshot, vm: Instance, masters: Sequence[Master]) -> Iterator[Li
         yield _passed("attributes_enabled", "Guest attributes are on.")
     else:
         yield _passed("attributes_enabled", "Compute doesn't say whether guest attributes are on.")
-    if source is None or source.key_attribute:
-        approved = next((k for k in vm.keys.values() if k.state is KeyState.APPROVED), None)
+    if _needs_salt(db, vm):
+        approved = _approved_key(vm)
         yield (
             _passed("key_published", "It published a key.")
             if vm.keys
             else _silent("key_published", vm)
         )
         yield _approved(vm, approved)
-        yield _installed(vm, approved, masters)
+        yield _installed(approved, on_masters)
+        yield _joined(vm, approved, on_masters)
     yield (
         _passed("ready", "It reports ready.") if is_ready(vm.guest_status) else _silent("ready", vm)
     )
@@ -169,36 +197,55 @@ def _approved(vm: Instance, approved: Key | None) -> Link:
     return _broken("approved", detail, fix_for(reasons, address, vm.minion_id, key.fingerprint))
 
 
-def _installed(vm: Instance, approved: Key | None, masters: Sequence[Master]) -> Link:
+def _installed(approved: Key | None, on_masters: diagnosis.OnMasters | None) -> Link:
     if approved is None:
         return _broken("installed", "There is no approved key to install.", None)
     if approved.installed:
         return _passed("installed", "A master has installed it.")
-    if not masters:
+    if not (on_masters and on_masters.masters):
         detail = "No master has reported for this source. Is the engine loaded?"
         return _broken("installed", detail, "broker salt engine > bootstrap_broker.py")
-    detail = " ".join(_obstacle(master, approved) or "" for master in masters)
-    return _broken("installed", detail.strip(), "broker salt masters")
+    return _broken("installed", " ".join(on_masters.obstacles()), "broker salt masters")
 
 
-def _obstacle(master: Master, key: Key) -> str | None:
-    if trouble := master.problem or master.conflicts.get(key.minion_id):
-        return f"On {master.name}: {trouble}"
-    return f"{master.name} has not got that far yet." if master.revision < key.revision else None
+def _joined(vm: Instance, approved: Key | None, on_masters: diagnosis.OnMasters | None) -> Link:
+    if approved and approved.joined_at:
+        names = ", ".join(on_masters.joined) if on_masters else "a master"
+        return _passed("joined", f"It has joined {names}.")
+    if approved and approved.join_excused:
+        return _passed("joined", "Not checked: an engine that reports no joins installed its key.")
+    if not (approved and approved.installed):
+        return _broken("joined", "It can't join until a master has its key.", None)
+    detail = (
+        "No master has heard from its minion. Check that salt-minion runs, and that it can reach "
+        f"{vm.salt_master or 'the master'} on ports 4505 and 4506."
+    )
+    where = f"--project {vm.project} --zone {vm.zone}"
+    log = f"gcloud compute ssh {vm.name} {where} --command 'sudo journalctl -u salt-minion -n 50'"
+    return _broken("joined", detail, log)
 
 
-def _warnings(db: Snapshot, vm: Instance, masters: Sequence[Master]) -> Iterator[str]:
+def _warnings(db: Snapshot, vm: Instance, on_masters: diagnosis.OnMasters | None) -> Iterator[str]:
     claim = db.session.get(Attribute, (vm.ref, MINION_ID_ATTRIBUTE))
     if claim and claim.value.strip() != vm.minion_id:
         yield (
             f"The VM says that its minion id is {claim.value.strip()[:300]}, but its key counts "
             f"for {vm.minion_id}. Give the guest script the source's minion_id."
         )
-    for approved in (key for key in vm.keys.values() if key.state is KeyState.APPROVED):
+    if vm.highstate and vm.highstate_failed:
+        yield diagnosis.highstate_failure(vm.highstate)
+    if on_masters and (approved := _approved_key(vm)):
         if any(key.state is KeyState.HELD for key in vm.keys.values()):
             yield "It has published another key, which is held. The approved one stays in force."
         if approved.installed:
-            yield from filter(None, (_obstacle(master, approved) for master in masters))
+            yield from on_masters.obstacles()
+        yield from on_masters.not_joined()
+        yield from on_masters.hints()
+        if approved.join_excused and not approved.joined_at:
+            yield (
+                "No master has confirmed that its minion works. With an up-to-date engine, "
+                f"`salt {approved.minion_id} test.ping` does."
+            )
 
 
 def _passed(name: LinkName, detail: str) -> Link:

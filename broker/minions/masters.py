@@ -1,26 +1,28 @@
-"""Saves each Salt master's report, and marks the approved keys that a master has installed."""
+"""Saves each Salt master's report, and describes the masters."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Annotated
 
 from pydantic import Field
-from sqlalchemy import ColumnElement, and_, false, or_, select
-from sqlalchemy.orm import selectinload
+from sqlalchemy import delete, func, insert, select
 from typing_extensions import TypedDict
 
 from broker.auth import visibility
-from broker.config import Source
 from broker.errors import Problem
-from broker.instances import why
+from broker.minions import diagnosis, marks
 from broker.model import KeyState, Principal
 from broker.runtime import queries
 from broker.runtime.queries import Time
 from broker.runtime.runtime import Runtime
-from broker.store.tables import Instance, Key, Master
+from broker.salt.engine.common import VERSION
+from broker.store import tables
+from broker.store.tables import Key, Master
 from broker.store.transaction import Snapshot, Transaction, iso
 
 SILENT_AFTER = timedelta(seconds=90)
+# For the same sources, from tokens that are limited to projects.
+MAX_MASTERS = 50
 
 
 class Conflict(queries.Request):
@@ -34,10 +36,14 @@ class Report(queries.Request):
     sources: tuple[queries.Text, ...] = ()
     """Empty for all that its token sees."""
     salt_version: str | None = Field(None, max_length=100)
+    engine_version: int = Field(1, ge=1, le=1_000_000)
+    """From version 2, the engine reports joins and highstates."""
+    fingerprint: queries.Fingerprint | None = None
+    """Of the master's own public key."""
     problem: str | None = Field(None, max_length=2000)
     """Why it can't install any key."""
     conflicts: tuple[Conflict, ...] = Field((), max_length=10_000)
-    """Approved keys that it would not install."""
+    """Approved keys that it would not install. Any other id is ignored."""
     unknown: tuple[queries.MinionId, ...] = Field((), max_length=10_000)
     """Keys that it installed and the broker no longer knows."""
 
@@ -55,128 +61,130 @@ class MasterView(TypedDict):
     lag: Annotated[int, Field(description="Approvals and revocations that it has yet to apply.")]
     sources: list[str]
     salt_version: str | None
+    engine_version: int
+    outdated: Annotated[bool, Field(description="Its engine must be installed again.")]
+    fingerprint: Annotated[str | None, Field(description="Of its key, which minions check.")]
+    warnings: list[str]
     problem: str | None
     conflicts: list[ConflictView]
     unknown: list[str]
 
 
 async def report(runtime: Runtime, who: Principal, name: str, said: Report) -> None:
-    only_advanced = await runtime.write(_save, who, name, said)
-    await _mark_installed(runtime, only_advanced)
+    await marks.update(runtime, await runtime.write(_save, who, name, said))
 
 
 async def forget(runtime: Runtime, who: Principal, name: str) -> None:
-    await runtime.write(_delete, who, name)
-    await _mark_installed(runtime, only_advanced=False)
+    await marks.update(runtime, await runtime.write(_delete, who, name))
 
 
 def describe(db: Snapshot, who: Principal) -> list[MasterView]:
     seen = {source.name for source in visibility.sources(db.settings, who)}
+    masters = [
+        master
+        for master in db.session.scalars(select(Master).order_by(Master.name))
+        if who.projects is None or seen.intersection(master.sources)
+    ]
     described: list[MasterView] = []
-    for master in db.session.scalars(select(Master).order_by(Master.name)):
+    for master in masters:
         shared = sorted(seen.intersection(master.sources))
-        whole = _sees_whole(db, who, master)
-        if not shared and not whole:
-            continue
-        theirs = select(Key.minion_id).where(Key.source.in_(shared), Key.approved_at.is_not(None))
-        conflicts = set(master.conflicts)
+        whole = diagnosis.sees_whole(db, who, master)
+        behind = select(func.count()).where(
+            Key.source.in_(shared), Key.approved_at.is_not(None), Key.revision > master.revision
+        )
+        conflicts = _conflicts(db, master.name)
         if not whole:
-            conflicts = set(db.session.scalars(theirs.where(Key.minion_id.in_(conflicts))))
+            conflicts = dict.fromkeys(_approved(db, shared, list(conflicts)), diagnosis.WITHHELD)
+        peers = [other for other in masters if set(shared).intersection(other.sources)]
         described.append(
             {
                 "name": master.name,
                 "alive": db.now - master.reported_at < SILENT_AFTER,
                 "reported_at": iso(master.reported_at),
                 "revision": master.revision,
-                "lag": len(db.session.execute(theirs.where(Key.revision > master.revision)).all()),
+                "lag": db.session.scalars(behind).one(),
                 "sources": shared,
                 "salt_version": master.salt_version,
-                "problem": master.problem,
-                "conflicts": [
-                    {"minion_id": minion_id, "detail": master.conflicts[minion_id]}
-                    for minion_id in sorted(conflicts)
-                ],
+                "engine_version": master.engine_version,
+                "outdated": master.engine_version < VERSION,
+                "fingerprint": master.fingerprint,
+                "warnings": list(_warnings(master, peers)),
+                "problem": master.problem if whole or not master.problem else diagnosis.WITHHELD,
+                "conflicts": [{"minion_id": i, "detail": conflicts[i]} for i in sorted(conflicts)],
                 "unknown": master.unknown if whole else [],
             }
         )
     return described
 
 
-def _served(db: Snapshot, master: Master) -> list[Source]:
-    return [source for source in db.settings.sources if source.name in master.sources]
+def own(db: Snapshot, who: Principal, name: str) -> Master:
+    master = db.session.get(Master, name)
+    if master is None or not _may_change(db, who, master):
+        raise Problem(404, "unknown_master", f"No master reports as {name}.")
+    return master
 
 
-def _sees_whole(db: Snapshot, who: Principal, master: Master) -> bool:
-    served = _served(db, master)
-    return who.projects is None or (bool(served) and all(who.sees(s.project) for s in served))
+def _may_change(db: Snapshot, who: Principal, master: Master) -> bool:
+    return all(who.sees(s.project) for s in db.settings.sources if s.name in master.sources)
 
 
-def _save(tx: Transaction, who: Principal, name: str, said: Report) -> bool:
-    """Returns whether every key that counted as installed still does."""
-    names = [source.name for source in visibility.sources(tx.settings, who, said.sources)]
-    conflicts = {conflict.minion_id: conflict.detail for conflict in said.conflicts}
+def _warnings(master: Master, peers: Sequence[Master]) -> Iterator[str]:
+    if master.engine_version < VERSION:
+        lacks = "" if master.reports_joins else " Until then it reports no joins or highstates."
+        yield (
+            f"Its engine is version {master.engine_version}, and the broker's is {VERSION}. "
+            f"Install it again with `broker salt engine`, and restart the master.{lacks}"
+        )
+    if differs := diagnosis.different_keys(master, peers):
+        yield differs
+
+
+def _conflicts(db: Snapshot, name: str) -> dict[str, str]:
+    query = select(tables.Conflict.minion_id, tables.Conflict.detail).filter_by(master=name)
+    return dict(db.session.execute(query).all())
+
+
+def _approved(db: Snapshot, sources: Sequence[str], minion_ids: Sequence[str]) -> list[str]:
+    query = select(Key.minion_id, Key.source, Key.state)
+    return [
+        key.minion_id
+        for key in queries.rows_for(db, query, Key.minion_id, minion_ids)
+        if key.state is KeyState.APPROVED and key.source in sources
+    ]
+
+
+def _save(tx: Transaction, who: Principal, name: str, said: Report) -> marks.Scope:
+    sources = sorted({s.name for s in visibility.sources(tx.settings, who, said.sources)})
     old = tx.session.get(Master, name)
-    if old and not all(who.sees(source.project) for source in _served(tx, old)):
+    if old and not _may_change(tx, who, old):
         raise Problem(409, "name_taken", "Another master reports under this name. Choose another.")
+    if who.projects is not None and not (old and sorted(old.sources) == sources):
+        alike = [each for each in tx.session.scalars(select(Master.sources)) if each == sources]
+        if len(alike) >= MAX_MASTERS:
+            detail = f"{MAX_MASTERS} masters already report for these sources. Forget some."
+            raise Problem(409, "too_many_masters", detail)
+
+    details = {conflict.minion_id: conflict.detail for conflict in said.conflicts}
+    conflicts = {i: details[i] for i in _approved(tx, sources, list(details))}
+    same_conflicts = conflicts == _conflicts(tx, name)
     only_advanced = old is None or (
-        (old.sources, old.conflicts, old.problem) == (names, conflicts, said.problem)
+        (old.sources, old.problem) == (sources, said.problem)
+        and same_conflicts
         and old.revision <= said.revision
     )
-    fields = said.model_dump(include={"revision", "salt_version", "problem"})
-    tx.session.merge(
-        Master(
-            name=name,
-            reported_at=tx.now,
-            sources=names,
-            conflicts=conflicts,
-            unknown=list(said.unknown),
-            **fields,
-        )
-    )
-    return only_advanced
+    affected = {*sources, *(old.sources if old else ())}
+    fields = said.model_dump(exclude={"sources", "conflicts"})
+    master = tx.session.merge(Master(name=name, reported_at=tx.now, sources=sources, **fields))
+    if not same_conflicts:
+        tx.session.execute(delete(tables.Conflict).filter_by(master=name))
+        if rows := [{"master": name, "minion_id": i, "detail": d} for i, d in conflicts.items()]:
+            tx.session.execute(insert(tables.Conflict), rows)
+    return marks.Scope(affected, only_advanced, master.reports_joins)
 
 
-def _delete(tx: Transaction, who: Principal, name: str) -> None:
-    master = tx.session.get(Master, name)
-    if master is None or not _sees_whole(tx, who, master):
+def _delete(tx: Transaction, who: Principal, name: str) -> marks.Scope:
+    master = own(tx, who, name)
+    if not diagnosis.sees_whole(tx, who, master):
         raise Problem(404, "unknown_master", f"No master reports as {name}.")
-    tx.session.delete(master)
-
-
-async def _mark_installed(runtime: Runtime, only_advanced: bool) -> None:
-    # In steps, so that a large fleet's first report holds up no other writer.
-    for refs in queries.chunks(await runtime.read(_wrongly_marked, only_advanced)):
-        await runtime.write(_mark, refs)
-
-
-def _is_installed(db: Snapshot) -> ColumnElement[bool]:
-    """On at least one master. `why` warns of any other that lacks it."""
-    has_it = (
-        and_(
-            Key.source.in_(master.sources),
-            Key.revision <= master.revision,
-            Key.minion_id.not_in(list(master.conflicts)),
-        )
-        for master in db.session.scalars(select(Master).where(Master.problem.is_(None)))
-    )
-    return or_(false(), *has_it)
-
-
-def _wrongly_marked(db: Snapshot, only_advanced: bool) -> Sequence[str]:
-    installed = _is_installed(db)
-    wrong = and_(~Key.installed, installed)
-    if not only_advanced:
-        wrong = or_(wrong, and_(Key.installed, ~installed))
-    return db.session.scalars(select(Key.ref).where(Key.state == KeyState.APPROVED, wrong)).all()
-
-
-def _mark(tx: Transaction, refs: Sequence[str]) -> None:
-    query = (
-        select(Instance, Key, _is_installed(tx))
-        .join(Instance.keys)
-        .where(Instance.ref.in_(refs), Key.state == KeyState.APPROVED)
-        .options(selectinload(Instance.keys))
-    )
-    for vm, key, installed in tx.session.execute(query).all():
-        key.installed = bool(installed)
-        why.restage(tx, vm)
+    tx.session.delete(master)  # with its conflicts, and the joins that it reported
+    return marks.Scope([source.name for source in tx.settings.sources])

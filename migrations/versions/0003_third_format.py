@@ -11,6 +11,8 @@ def upgrade() -> None:
     _rename_columns()
     _store_seconds_to_approval()
     _index_for_the_dashboard()
+    _give_conflicts_a_table()
+    _store_joins_and_highstates()
 
 
 def _rename_columns() -> None:
@@ -49,3 +51,78 @@ def _index_for_the_dashboard() -> None:
         ),
     ):
         op.create_index(name, "instances", columns, sqlite_where=where, postgresql_where=where)
+
+
+def _text() -> sa.Text:
+    return sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+
+
+def _belongs_to(table: str, column: str, parent: str) -> sa.ForeignKeyConstraint:
+    name = f"{table}_{column}_fk"
+    return sa.ForeignKeyConstraint([column], [parent], name=name, ondelete="CASCADE")
+
+
+def _give_conflicts_a_table() -> None:
+    conflicts = op.create_table(
+        "conflicts",
+        sa.Column("master", _text(), nullable=False),
+        sa.Column("minion_id", _text(), nullable=False),
+        sa.Column("detail", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("master", "minion_id", name="conflicts_pk"),
+        _belongs_to("conflicts", "master", "masters.name"),
+    )
+    op.create_index("conflicts_by_minion_id", "conflicts", ["minion_id"])
+    reports = sa.text("SELECT name, conflicts FROM masters").columns(conflicts=sa.JSON)
+    for name, details in op.get_bind().execute(reports).all():
+        rows = [{"master": name, "minion_id": i, "detail": d.encode()} for i, d in details.items()]
+        op.bulk_insert(conflicts, rows)
+    op.drop_column("masters", "conflicts")
+
+
+def _store_joins_and_highstates() -> None:
+    op.create_table(
+        "minions",
+        sa.Column("ref", _text(), nullable=False),
+        sa.Column("fingerprint", _text(), nullable=False),
+        sa.Column("master", _text(), nullable=False),
+        sa.Column("joined_at", sa.DateTime()),
+        sa.Column("jids", sa.JSON(), nullable=False),
+        sa.Column("hint", sa.JSON()),
+        sa.PrimaryKeyConstraint("ref", "fingerprint", "master", name="minions_pk"),
+        _belongs_to("minions", "ref", "instances.ref"),
+        _belongs_to("minions", "master", "masters.name"),
+    )
+    op.create_index("minions_by_master", "minions", ["master"])
+    no = sa.false()
+    for table, column in (
+        ("masters", sa.Column("engine_version", sa.BigInteger, nullable=False, server_default="1")),
+        ("masters", sa.Column("fingerprint", _text())),
+        ("keys", sa.Column("joined_at", sa.DateTime)),
+        ("keys", sa.Column("join_excused", sa.Boolean, nullable=False, server_default=no)),
+        ("instances", sa.Column("salt_master", sa.LargeBinary)),
+        ("instances", sa.Column("ready", sa.Boolean, nullable=False, server_default=no)),
+        ("instances", sa.Column("joined_at", sa.DateTime)),
+        ("instances", sa.Column("highstate", sa.JSON)),
+        ("instances", sa.Column("highstate_failed", sa.Boolean, nullable=False, server_default=no)),
+        ("instances", sa.Column("highstate_succeeded_at", sa.DateTime)),
+    ):
+        op.add_column(table, column)
+    op.create_index("instances_by_highstate_failed", "instances", ["highstate_failed"])
+
+    # No engine has reported a join yet, and a fleet that works must stay ready.
+    op.execute("UPDATE keys SET join_excused = installed")
+    db = op.get_bind()
+    reports = sa.text("SELECT sources FROM masters").columns(sources=sa.JSON)
+    served = {source for sources in db.scalars(reports) for source in sources}
+    vms = sa.text(
+        "SELECT instances.ref, guest_status, state, installed, keys.source"
+        " FROM instances LEFT JOIN keys USING (ref) WHERE guest_status IS NOT NULL"
+    )
+    ready = [
+        {"ref": ref}
+        for ref, status, state, installed, source in db.execute(vms)
+        if bytes(status).decode().strip().lower() == "ready"
+        and (state is None or (state == "approved" and (installed or source not in served)))
+    ]
+    if ready:
+        db.execute(sa.text("UPDATE instances SET ready = TRUE WHERE ref = :ref"), ready)

@@ -24,6 +24,7 @@ from tests.support.broker import (
     eventually,
     new_key,
 )
+from tests.support.master import PlayedMaster
 
 FORMATS = Path(__file__).with_name("formats")
 WEBHOOKS = {"allow_networks": ["127.0.0.0/8"]}
@@ -40,7 +41,7 @@ def populate(cloud, broker):
     # The broker's own address refuses every delivery, which leaves an attempt and a cursor.
     hook = broker.http.post("/v1/webhooks", json={"url": f"{broker.url}/nowhere"}).json()
     endpoint = f"/v1/webhooks/{hook['id']}"
-    boot("web", "approved")
+    web, web_key = boot("web", "approved")
     boot("late", "held", age_seconds=86_400)
     banned, key = boot("banned", "approved")
     broker.act(banned, "ban", key["fingerprint"]).raise_for_status()
@@ -49,7 +50,9 @@ def populate(cloud, broker):
     broker.await_key(deleted, "revoked")
     eventually(lambda: broker.get(f"{endpoint}/attempts")["attempts"])
     broker.http.post(f"{endpoint}/pause").raise_for_status()
-    broker.http.put("/v1/masters/salt-1", json={"revision": 1}).raise_for_status()
+    master = PlayedMaster(broker)
+    master.highstate(web, failed=["nginx"])
+    master.install(conflicts=[{"minion_id": web_key["minion_id"], "detail": AWKWARD}])
     broker.create_token("limited", "read", projects=[PROJECT], expires_in_seconds=3600)
     with broker.open_database() as database, database.write() as tx:
         sessions.one_time_link(tx, broker.token)

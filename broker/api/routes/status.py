@@ -7,7 +7,7 @@ from broker.api import problems, routing
 from broker.api.auth import Admin, Reader, SaltMaster
 from broker.api.routing import Json, NoFilters, TheRuntime
 from broker.instances import sources
-from broker.minions import masters
+from broker.minions import masters, reports
 from broker.runtime import queries
 
 router = routing.router("Sources and masters")
@@ -36,13 +36,21 @@ async def list_masters(runtime: TheRuntime, who: Reader, _: NoFilters) -> Respon
 @router.put(
     "/masters/{name}",
     status_code=204,
-    responses=problems.documented({409: "Another token's master has this name"}),
+    responses=problems.documented({409: "The name is taken, or too many masters report"}),
 )
 async def report_master(
     runtime: TheRuntime, who: SaltMaster, name: queries.MinionId, said: masters.Report
 ) -> None:
     """The engine's report. Scope `salt`."""
     await masters.report(runtime, who, name, said)
+
+
+@router.post("/masters/{name}/minions", status_code=204)
+async def report_minions(
+    runtime: TheRuntime, who: SaltMaster, name: queries.MinionId, said: reports.Report
+) -> None:
+    """The joins and highstates that a master has seen. Repeating one is harmless. Scope `salt`."""
+    await reports.record(runtime, who, name, said)
 
 
 @router.delete("/masters/{name}", status_code=204)

@@ -35,7 +35,7 @@ def load(db: Snapshot, who: Principal, address: listing.Address) -> InstancePage
     return InstancePage(
         vm,
         views.instance(vm, listing.attributes(db, [vm.ref])[vm.ref]),
-        why.explain(db, vm),
+        why.explain(db, who, vm),
         keys,
         timeline.read(db, who, timeline.Window(vm=vm.ref)),
         list(db.session.scalars(same_name)),

@@ -7,6 +7,9 @@ from typing import Any
 
 log = logging.getLogger(__name__)
 
+# Raise it with each change that masters need: `broker salt masters` then says to install again.
+VERSION = 2
+
 Json = dict[str, Any]
 SAFE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}")  # Salt itself allows globs
 

@@ -2,9 +2,10 @@
 
 from broker.store.columns import Base
 from broker.store.tables.access import SignIn, Token
-from broker.store.tables.health import Master, Outage, SourceHealth
+from broker.store.tables.health import Outage, SourceHealth
 from broker.store.tables.instances import Attribute, Ban, Instance, Key, Label
 from broker.store.tables.log import Event, Head
+from broker.store.tables.masters import Conflict, Master, Minion
 from broker.store.tables.replicas import Change, Lease, PollRequest
 from broker.store.tables.webhooks import Attempt, Endpoint, EndpointState
 
@@ -13,6 +14,7 @@ __all__ = [
     "Attribute",
     "Ban",
     "Change",
+    "Conflict",
     "Endpoint",
     "EndpointState",
     "Event",
@@ -22,6 +24,7 @@ __all__ = [
     "Label",
     "Lease",
     "Master",
+    "Minion",
     "Outage",
     "PollRequest",
     "SignIn",

@@ -1,4 +1,4 @@
-"""How the sources and the masters are doing."""
+"""How the sources are doing."""
 
 from datetime import datetime
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import JSON
 from sqlalchemy.orm import Mapped, mapped_column
 
-from broker.store.columns import AnyText, Base
+from broker.store.columns import Base
 
 
 class SourceHealth(Base):
@@ -35,18 +35,3 @@ class Outage(Base):
     extent: Mapped[str] = mapped_column(primary_key=True)
     ended_at: Mapped[datetime] = mapped_column(primary_key=True)
     began_at: Mapped[datetime] = mapped_column(primary_key=True)
-
-
-class Master(Base):
-    """A salt-master's last report."""
-
-    __tablename__ = "masters"
-
-    name: Mapped[str] = mapped_column(primary_key=True)
-    reported_at: Mapped[datetime]
-    revision: Mapped[int]
-    sources: Mapped[list[str]]
-    salt_version: Mapped[str | None] = mapped_column(AnyText)
-    problem: Mapped[str | None] = mapped_column(AnyText)
-    conflicts: Mapped[dict[str, str]]
-    unknown: Mapped[list[str]]

@@ -1,6 +1,7 @@
 """VMs and their keys. The constraints here hold even if the code above them is wrong."""
 
 from datetime import datetime
+from typing import Any
 
 from sqlalchemy import JSON, ForeignKey, Index
 from sqlalchemy.orm import Mapped, attribute_keyed_dict, mapped_column, relationship
@@ -60,6 +61,7 @@ class Instance(Base):
     container_image: Mapped[str | None] = mapped_column(AnyText)
     internal_ip: Mapped[str | None]
     disks: Mapped[list[dict[str, str | bool]]] = mapped_column(JSON)
+    salt_master: Mapped[str | None] = mapped_column(AnyText)
     status_since: Mapped[datetime]
     gone_at: Mapped[datetime | None]
 
@@ -81,10 +83,21 @@ class Instance(Base):
     published_at: Mapped[datetime | None]
     guest_status: Mapped[str | None] = mapped_column(AnyText)
 
+    # What masters report. `ready` is what a wait for `ready` needs; see `why.restage`.
+    ready: Mapped[bool] = mapped_column(default=False)
+    joined_at: Mapped[datetime | None]  # with the key that is approved now
+    highstate: Mapped[dict[str, Any] | None] = mapped_column(JSON(none_as_null=True))
+    highstate_failed: Mapped[bool] = mapped_column(default=False, index=True)
+    highstate_succeeded_at: Mapped[datetime | None]
+
     keys: Mapped[dict[str, "Key"]] = relationship(
         collection_class=attribute_keyed_dict("fingerprint"), cascade="all, delete-orphan"
     )
     label_index: Mapped[list["Label"]] = relationship(cascade="all, delete-orphan")
+
+    @property
+    def is_minion(self) -> bool:
+        return bool(self.keys or self.salt_master)
 
     def is_routine(self, columns: set[str]) -> bool:
         # A wait for a stopped VM goes on until the VM has been read since it stopped.
@@ -146,6 +159,10 @@ class Key(Base):
     # Of its last event, and whether a master has reported applying that.
     revision: Mapped[int] = mapped_column(index=True)
     installed: Mapped[bool]
+    # When its minion first joined any master.
+    joined_at: Mapped[datetime | None]
+    # An engine that reports no joins has installed it, so its minion may have joined unseen.
+    join_excused: Mapped[bool] = mapped_column(default=False)
 
 
 class Ban(Base):
