@@ -48,33 +48,37 @@ def engine() -> None:
 @salt.command()
 @options.as_json
 def masters(as_json: bool) -> None:
-    """Show each master: whether it is alive, its lag and its conflicts."""
+    """Show each master: whether it is alive, its lag, its conflicts and its engine's version."""
     answer = Client().get("/masters")
     if as_json:
         terminal.show_json(answer)
         return
     terminal.table(
-        ["name", "state", "reported", "lag", "salt", "sources"],
+        ["name", "state", "reported", "lag", "salt", "sources", "engine"],
         (
             [
                 master["name"],
-                State(
-                    "silent" if not master["alive"] else "failing" if master["problem"] else "ok"
-                ),
+                State(_state(master)),
                 terminal.ago(master["reported_at"]),
-                *(master[field] for field in ("lag", "salt_version", "sources")),
+                *(master[field] for field in ("lag", "salt_version", "sources", "engine_version")),
             ]
             for master in answer["masters"]
         ),
         empty="No master has reported. `broker salt engine` prints the engine that does so.",
     )
     for master in answer["masters"]:
-        if master["problem"]:
-            terminal.say(f"{master['name']}: {master['problem']}")
+        for trouble in filter(None, [master["problem"], *master["warnings"]]):
+            terminal.say(f"{master['name']}: {trouble}")
         for conflict in master["conflicts"]:
             terminal.say(f"{master['name']}: {conflict['minion_id']}: {conflict['detail']}")
         for minion_id in master["unknown"]:
             terminal.say(f"{master['name']}: {minion_id}: Installed, but unknown to the broker.")
+
+
+def _state(master: Record) -> str:
+    if not master["alive"]:
+        return "silent"
+    return "failing" if master["problem"] else "outdated" if master["outdated"] else "ok"
 
 
 @salt.command()

@@ -105,6 +105,7 @@ def _facts(project: str, zone: str, fields: dict[str, Any]) -> Facts:
         container_image=_container_image(metadata),
         internal_ip=next((nic.network_i_p for nic in vm.network_interfaces), None) or None,
         disks=[{"device_name": d.device_name, "type": d.type_, "boot": d.boot} for d in vm.disks],
+        salt_master=metadata.get("bootstrap-salt-master", "").strip()[:1000] or None,
     )
 
 

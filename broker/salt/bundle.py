@@ -6,7 +6,9 @@ from pathlib import Path
 
 FOLDER = Path(__file__).with_name("engine")
 # Each may import only from those before it. They share one namespace in the file.
-MODULES = "common rules ledger salt_calls key_files options client threads refresh main"
+MODULES = """
+    common rules ledger salt_calls key_files options client threads refresh highstates minions main
+"""
 
 
 def engine() -> str:

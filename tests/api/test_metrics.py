@@ -53,7 +53,7 @@ def test_the_figures_follow_the_fleet(broker, boot, cloud, start_receiver):
     cloud.delete(gone)
     eventually(lambda: broker.instance(gone) is None)
     held = broker.await_key(late, "held")
-    conflict = {"minion_id": "web-1", "detail": "Taken."}
+    conflict = {"minion_id": broker.keys(web)[0]["minion_id"], "detail": "Taken."}
     broker.http.put("/v1/masters/salt-1", json={"revision": 0, "conflicts": [conflict]})
     hook.until(failures=1)
     eventually(lambda: scrape(broker.http).get(("compute_calls_total", PROJECT, "europe-west1")))

@@ -6,6 +6,7 @@ from broker.cli.failures import Exit
 from broker.salt import bundle
 from tests.cli.shell import on_terminal
 from tests.support.broker import KEY, PROJECT, ZONE, eventually, new_key
+from tests.support.master import PlayedMaster
 
 OLD = {"age_seconds": 86_400}
 ROOT = Path(__file__).parents[2]
@@ -132,12 +133,17 @@ def test_adopting_approves_what_matches_and_lists_the_rest(cli, broker, minion, 
     assert "pki_dir" in cli("salt", "adopt", tmp_path / "nowhere").error(Exit.FAILED)
 
 
-def test_masters_are_shown_with_their_conflicts_and_can_be_forgotten(cli, broker):
-    conflict = {"minion_id": "web-1", "detail": "Accepted by hand.\x1b[2J"}
+def test_masters_are_shown_with_their_conflicts_and_can_be_forgotten(cli, broker, boot):
+    minion_id = broker.await_key(boot(attributes={KEY: new_key()}), "approved")["minion_id"]
+    conflict = {"minion_id": minion_id, "detail": "Accepted by hand.\x1b[2J"}
     broker.http.put("/v1/masters/salt-1", json={"revision": 0, "conflicts": [conflict]})
-    _, row, trouble = eventually(lambda: cli("salt", "masters").ok().splitlines())
+    _, row, outdated, trouble = eventually(lambda: cli("salt", "masters").ok().splitlines())
+    assert row.split()[:2] == ["salt-1", "outdated"]
+    assert "Its engine is version 1" in outdated and "Install it again" in outdated
+    assert trouble == rf"salt-1: {minion_id}: Accepted by hand.\x1b[2J"
+    PlayedMaster(broker).install()
+    [_, row] = cli("salt", "masters").ok().splitlines()
     assert row.split()[:2] == ["salt-1", "ok"]
-    assert trouble == r"salt-1: web-1: Accepted by hand.\x1b[2J"
     cli("salt", "forget", "salt-1").ok()
     cli("salt", "forget", "salt-1").error(Exit.NOT_FOUND)
 

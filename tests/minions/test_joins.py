@@ -111,9 +111,11 @@ def test_a_vm_that_is_no_minion_is_ready_when_it_says_so(broker, boot, minion, c
     PlayedMaster(broker).install()
     plain = boot("plain", attributes={STATUS: "ready"})
     held = boot("held", attributes={KEY: new_key(), STATUS: "ready"}, age_seconds=86_400)
-    for vm in (plain, held):
+    keyless = boot("keyless", attributes={STATUS: "ready"}, metadata={"bootstrap-salt-master": "s"})
+    for vm in (plain, held, keyless):
         eventually(lambda: (broker.instance(vm) or {}).get("read_at"))  # noqa: B023
     assert state(broker, plain) == ("ready", True)
+    assert state(broker, keyless) == ("no_key", False)
     assert state(broker, held) == ("not_approved", False)
     cloud.publish(held, STATUS, "failed: no disk")
     eventually(lambda: state(broker, held) == ("failed", False))

@@ -1,6 +1,6 @@
 """A real Salt master cluster: two masters on one key folder, each with an engine."""
 
-from tests.salt.sites import Site, id_of
+from tests.salt.sites import Site, fingerprint, id_of
 from tests.support.broker import KEY, LABELS, PROJECT, ZONE, new_key
 from tests.support.salt import Minion, eventually, form_cluster
 
@@ -29,6 +29,9 @@ def test_every_file_holds_its_own_key_and_a_revoked_one_stays_out(tmp_path):
         site.cloud.publish(vm, KEY, minion.public_key)
         minion.start()
         eventually(lambda: one.starts(minion.id) and one.pings(minion.id))
+        eventually(lambda: len(site.broker.events(types="minion.joined")) == 2)
+        assert [site.report(master)["warnings"] for master in masters] == [[], []]
+        assert site.report(one)["fingerprint"] == fingerprint((one.pki / "cluster.pub").read_text())
 
         other.token_file.write_text("wrong")  # its engine hears no more from the broker
         other.stop()

@@ -1,5 +1,6 @@
 """What all parts of the engine share."""
 
+import hashlib
 import logging
 import re
 from pathlib import Path
@@ -26,3 +27,9 @@ def read_text(path: Path) -> str:
     """A file's text without a byte-order mark, carriage returns or stray blanks."""
     lines = path.read_text("utf-8-sig", "replace").splitlines()
     return "\n".join(filter(None, map(str.strip, lines)))
+
+
+def fingerprint(key: str) -> str:
+    """Salt's: a hash of the lines between BEGIN and END."""
+    lines = [line + "\n" for line in key.strip().splitlines() if line.strip()]
+    return hashlib.sha256("".join(lines[1:-1]).encode(errors="replace")).digest().hex(":")

@@ -3,12 +3,14 @@
 import threading
 import time
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from broker.salt.engine.client import HOLD_SECONDS, Broker
-from broker.salt.engine.common import SAFE_NAME, Json, Outage, Problem, log
+from broker.salt.engine.common import SAFE_NAME, VERSION, Json, Outage, Problem, fingerprint, log
 from broker.salt.engine.key_files import KeyStatus, Master
 from broker.salt.engine.ledger import key_folder
+from broker.salt.engine.minions import Minions
 from broker.salt.engine.options import Options
 from broker.salt.engine.refresh import Refresher
 from broker.salt.engine.rules import Decision
@@ -26,20 +28,22 @@ class Engine:
     def __init__(self, salt: Salt, options: Options) -> None:
         self.salt, self.options, self.broker = salt, options, Broker(options)
         self.master, self.refresher = Master(salt, options.rotate_seconds), Refresher(self.broker)
+        self.minions = Minions(salt, self.broker, self.installed)
         self.lock = threading.RLock()
         self.approved: dict[str, Json] = {}  # the broker's view, by minion id
         self.statuses: dict[str, KeyStatus] = {}  # the master's
         self.forgotten: set[Decision] = set()  # approvals that the master has and the broker lacks
         self.revision: int | None = None
         self.problem: str | None = None
-        self.report_due = threading.Event()
+        self.knows_keys = threading.Event()
+        self.report_due, self.has_reported = threading.Event(), threading.Event()
         self.repairs = WorkQueue(lambda ids: self.take([], ids), pause=0.05, size=100_000)
 
     def run(self) -> NoReturn:
         for work in (self.refresher.known, self.refresher.unknown, self.repairs):
             background(work.step)
-        background(self.listen)
-        background(self.report)
+        for step in (self.listen, self.report, self.note_minions, self.send_minions):
+            background(step)
         forever(self.follow, self.failed)
 
     def follow(self) -> None:
@@ -48,6 +52,7 @@ class Engine:
         accepted = [path.name for path in (key_folder(self.salt.opts) / "minions").iterdir()]
         # Finish what a crash cut short, and any rotation that is due, even with the broker down.
         self.take([], () if self.statuses else accepted)
+        self.knows_keys.set()
         # Before the listing, since another master of a cluster may add newer ones meanwhile.
         approvals = self.master.approvals()
         listing = self.broker.call("GET", "keys", state="all", source=sources)
@@ -99,10 +104,24 @@ class Engine:
                     log.warning("bootstrap_broker: %r: %s", minion_id, now.conflict)
                 if before != self.statuses.get(minion_id):
                     self.report_due.set()
+            self.minions.follow(records)
             if revision is not None:
                 if (revision, None) != (self.revision, self.problem):
                     self.report_due.set()
                 self.revision, self.problem = revision, None
+
+    def installed(self, minion_id: str) -> Decision | None:
+        with self.lock:  # its minion can be quicker than the `take` that installs the key
+            status = self.statuses.get(minion_id)
+            return status.installed if status else None
+
+    def note_minions(self) -> None:
+        self.knows_keys.wait(0 if self.problem else HOLD_SECONDS)  # or events would pile up
+        self.minions.note()
+
+    def send_minions(self) -> None:
+        self.has_reported.wait()  # the broker takes nothing from a master that it doesn't know
+        self.minions.send()
 
     def failed(self, message: str) -> None:
         if message != self.problem:
@@ -112,10 +131,13 @@ class Engine:
     def listen(self) -> None:
         with self.salt.bus(listen=True) as bus:
             while True:
-                if event := bus.get_event(wait=HOLD_SECONDS, tag="salt/", full=True):
+                if event := bus.get_event(wait=HOLD_SECONDS, tag="", full=True):
                     self.hear(event["tag"], event["data"])
 
     def hear(self, tag: str, data: Json) -> None:
+        # A minion chooses what its events hold, and a strange one must not stop the listening.
+        with suppress(TypeError, LookupError, AttributeError, ValueError):
+            self.minions.hear(tag, data)
         refused = tag == "salt/auth" and data.get("act") != "accept"
         minion_id = data.get("id") if refused or tag == "salt/key" else None
         if not isinstance(minion_id, str) or not SAFE_NAME.fullmatch(minion_id):
@@ -141,6 +163,8 @@ class Engine:
             report = {
                 "revision": self.revision or 0,
                 "salt_version": self.salt.version(),
+                "engine_version": VERSION,
+                "fingerprint": fingerprint(own_key) if (own_key := self.salt.own_key()) else None,
                 "problem": self.problem and self.problem[:2000],
                 "conflicts": conflicts[:REPORT_LIMIT],
                 "unknown": unknown[:REPORT_LIMIT],
@@ -155,6 +179,7 @@ class Engine:
             if not report["problem"]:
                 raise
             self.broker.call("PUT", path, report)  # the problem may be an unknown source
+        self.has_reported.set()
         time.sleep(0.1)  # a burst of changes makes one report
 
 

@@ -1,14 +1,16 @@
 """Every call into Salt. Each imports what it needs, so the other parts run without Salt."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from broker.salt.engine.common import Json
+from broker.salt.engine.common import Json, read_text
 
 
 class Salt:
     def __init__(self, opts: Json) -> None:
         self.opts = opts
+        self.caches: dict[str | None, Any] = {}
 
     def version(self) -> str:
         import salt.version
@@ -31,12 +33,33 @@ class Salt:
             for change in changes:
                 bus.fire_event({"result": True, **change}, "salt/key")
 
-    def forget(self, minion_ids: set[str]) -> None:
-        """Delete cached pillar, grains and mine data, which a successor must not inherit."""
+    def own_key(self) -> str | None:
+        """The public key that minions check."""
+        name = "cluster.pub" if self.opts.get("cluster_id") else "master.pub"
+        with suppress(OSError):
+            return read_text(Path(self.opts.get("cluster_pki_dir") or self.opts["pki_dir"], name))
+        return None
+
+    def cache(self, driver: str | None = None) -> Any:
         import salt.cache
 
+        if driver not in self.caches:
+            self.caches[driver] = salt.cache.Cache(self.opts, driver=driver)
+        return self.caches[driver]
+
+    def last_heard_from(self, minion_id: str) -> float | None:
+        """When it last fetched its pillar. Salt cuts the time to seconds, so this rounds up."""
+        cache = self.cache()
+        for entry in (("grains", minion_id), (f"minions/{minion_id}", "data")):  # 3008, and before
+            if cache.contains(*entry) and (seconds := cache.updated(*entry)):
+                return float(seconds + 1)
+        return None
+
+    def forget(self, minion_ids: set[str]) -> None:
+        """Delete cached pillar, grains and mine data, which a successor must not inherit."""
+
         def clear(bank: str, driver: str | None = None) -> None:
-            cache = salt.cache.Cache(self.opts, driver=driver)
+            cache = self.cache(driver)
             for entry in cache.list(bank):
                 if entry.partition(":")[0] in minion_ids:  # pillar is also kept as ID:PILLARENV
                     cache.flush(*([f"{bank}/{entry}"] if bank == "minions" else [bank, entry]))
