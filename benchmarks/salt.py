@@ -1,14 +1,26 @@
 """Real Salt masters of each version, following a broker that polls a settled fleet."""
 
 import statistics
+import tempfile
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import httpx
 
-from benchmarks.harness import Row, emulated_cloud, percentile, running_broker, seconds
+from benchmarks.harness import (
+    Row,
+    emulated_cloud,
+    median_seconds,
+    percentile,
+    running_broker,
+    seconds,
+)
 from benchmarks.seeding import rsa_like_key, settled
 from broker.emulator import VM, Control
+from broker.salt.engine import key_files
+from tests.salt.folders import Folders
+from tests.salt.records import record
 from tests.support.broker import KEY, LABELS, PROJECT, ZONE, Broker
 from tests.support.salt import Master, Minion, eventually
 from tests.support.tools import SALT_VERSIONS
@@ -16,18 +28,46 @@ from tests.support.tools import SALT_VERSIONS
 KEYS = 1000
 SIGN_INS = 40
 STARTS = 3
+JOINS = 20
 
 
 def run() -> Iterator[Row]:
+    yield _full_check()
     with emulated_cloud() as cloud, running_broker(cloud, settled(KEYS)) as broker:
         engine = {"url": broker.url, "token": broker.create_token("masters", "salt")}
         fleet = broker.keys(state="approved")
         for version in SALT_VERSIONS:
             with Master(version, engine) as master:
                 yield from _bulk(broker, master, fleet)
-                vms = _booting(cloud, broker, f"v{version}", SIGN_INS + STARTS)
+                vms = _booting(cloud, broker, f"v{version}", SIGN_INS + STARTS + JOINS)
                 yield _sign_ins(cloud, broker, master, vms[:SIGN_INS])
-                yield _starts(cloud, master, vms[SIGN_INS:])
+                yield _starts(cloud, master, vms[SIGN_INS:-JOINS])
+                yield _joins(cloud, broker, master, vms[-JOINS:])
+
+
+def _full_check() -> Row:
+    """The engine's own work on a listing, in this process, with no broker and no Salt."""
+
+    def check(count: int) -> float:
+        history = [
+            record(what, f"K{n}", 2 * n + (what == "gone"), vm=str(n))
+            for n in range(count + 1)
+            for what in ("approved", "gone")
+        ][:-1]
+        with tempfile.TemporaryDirectory() as folder:
+            master = key_files.Master(Folders(Path(folder)))
+            master.apply(history)
+            listing = history[1::2] + history[-1:]
+            return median_seconds(lambda: (master.approvals(), master.apply(listing, ["web"])))
+
+    few, many = check(100), check(1000)
+    return Row(
+        "The engine's full check, with one name re-created 1,000 times",
+        f"{many * 1000:.0f} ms, {many / few:.1f}x",
+        f"100 times: {few * 1000:.1f} ms",
+        "Linear: within 12x",
+        many <= 12 * few,
+    )
 
 
 def _bulk(broker: Broker, master: Master, fleet: list[dict]) -> Iterator[Row]:
@@ -69,6 +109,19 @@ def _bulk(broker: Broker, master: Master, fleet: list[dict]) -> Iterator[Row]:
             "300x faster",
             each * KEYS / took >= 300,
         )
+
+    for n in range(KEYS):
+        master.put_key(f"pending-{n}", rsa_like_key(), "minions_pre")
+    at_once = seconds(lambda: master.command("salt-key", "-y", "-A"))
+    assert all(master.key(f"pending-{n}") for n in range(KEYS))
+    announced = max(from_listing[1], from_feed[1])
+    yield Row(
+        f"The slower of those two, until its last event (Salt {master.version})",
+        f"{announced:.2f} s, {at_once / announced:.1f}x faster",
+        f"`salt-key -A` on {KEYS:,} pending keys: {at_once:.2f} s",
+        "Faster",
+        announced < at_once,
+    )
 
 
 def _has_caught_up(broker: Broker, master: Master) -> bool:
@@ -145,4 +198,27 @@ def _starts(cloud: Control, master: Master, vms: list[VM]) -> Row:
         f"Its key accepted beforehand: {known:.2f} s; signed in at {known_signed_in:.2f} s",
         "Within 2x",
         took <= 2 * known,
+    )
+
+
+def _joins(cloud: Control, broker: Broker, master: Master, vms: list[VM]) -> Row:
+    """From the master's `salt/auth` event for a real minion, to the answer to an open wait."""
+    times = []
+    for vm in vms:
+        with Minion(master, _minion_id(vm)) as minion:
+            cloud.publish(vm, KEY, minion.public_key)
+            broker.wait("key", vm).raise_for_status()
+            eventually(lambda: master.key(minion.id))
+            minion.start()  # it takes far longer to start than the wait does to open
+            broker.wait("joined", vm).raise_for_status()
+            answered = time.time()
+            signed_in = eventually(lambda: master.events("salt/auth", act="accept", id=minion.id))
+            times.append(answered - signed_in[0]["at"])
+    worst = percentile(times, 99)
+    return Row(
+        f"A minion signs in → a wait for `joined` is answered (Salt {master.version})",
+        f"median {statistics.median(times):.2f} s; p99 {worst:.2f} s",
+        "",
+        "p99 0.5 s",
+        worst <= 0.5,
     )

@@ -164,16 +164,18 @@ def _save(tx: Transaction, who: Principal, name: str, said: Report) -> marks.Sco
             detail = f"{MAX_MASTERS} masters already report for these sources. Forget some."
             raise Problem(409, "too_many_masters", detail)
 
+    # A revision from before a restore says nothing about the keys that are approved now.
+    revision = said.revision if said.revision <= tx.revision else 0
     details = {conflict.minion_id: conflict.detail for conflict in said.conflicts}
     conflicts = {i: details[i] for i in _approved(tx, sources, list(details))}
     same_conflicts = conflicts == _conflicts(tx, name)
     only_advanced = old is None or (
         (old.sources, old.problem) == (sources, said.problem)
         and same_conflicts
-        and old.revision <= said.revision
+        and old.revision <= revision
     )
     affected = {*sources, *(old.sources if old else ())}
-    fields = said.model_dump(exclude={"sources", "conflicts"})
+    fields = said.model_dump(exclude={"sources", "conflicts"}) | {"revision": revision}
     master = tx.session.merge(Master(name=name, reported_at=tx.now, sources=sources, **fields))
     if not same_conflicts:
         tx.session.execute(delete(tables.Conflict).filter_by(master=name))

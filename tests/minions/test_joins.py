@@ -45,8 +45,9 @@ def state(broker, vm):
 def test_a_minion_must_join_while_a_master_reports_for_it(broker, minion):
     vm, master = minion(), PlayedMaster(broker)
     assert state(broker, vm) == ("not_installed", True)
-    master.install(revision=0)
-    assert state(broker, vm) == ("not_installed", False)
+    for revision in (0, 10**9):  # behind, and of a history that a restore has undone
+        master.install(revision=revision)
+        assert state(broker, vm) == ("not_installed", False)
     master.install()
     assert state(broker, vm) == ("not_joined", False)
     assert [link["name"] for link in why(broker, vm)["links"] if not link["ok"]] == ["joined"]

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from broker import pem
 from broker.emulator import Control, Emulator
-from tests.support.broker import COMMAND, KEY, LABELS, PROJECT, QUICK, SOURCE, ZONE, Broker
+from tests.support.broker import COMMAND, KEY, LABELS, PROJECT, QUICK, SOURCE, ZONE, Broker, new_key
 from tests.support.guest import Guest
 from tests.support.salt import Master, eventually, key_pair, minion_settings
 
@@ -86,3 +86,17 @@ class Site(ExitStack):
         keys = self.broker.keys()
         revision = max((key["revision"] for key in keys), default=0)
         eventually(lambda: self.report(master)["revision"] >= revision)
+
+    def approve_many(self, count, masters):
+        """Have these masters all learn of many keys at one moment. Returns them by minion id."""
+        place = {"project": PROJECT, "zone": ZONE, "labels": LABELS}
+        with ExitStack() as stack:
+            for master in masters:
+                stack.enter_context(master.frozen())
+            self.cloud.create_many(
+                {**place, "name": f"vm-{n}", "attributes": {KEY: new_key()}} for n in range(count)
+            )
+            eventually(lambda: len(self.broker.keys(state="approved")) == count)
+        for master in masters:
+            self.await_applied(master)
+        return {key["minion_id"]: key["public_key"].strip() for key in self.broker.keys()}

@@ -1,7 +1,7 @@
 """A real Salt master cluster: two masters on one key folder, each with an engine."""
 
 from tests.salt.sites import Site, fingerprint, id_of
-from tests.support.broker import KEY, LABELS, PROJECT, ZONE, new_key
+from tests.support.broker import KEY
 from tests.support.salt import Minion, eventually, form_cluster
 
 
@@ -12,16 +12,8 @@ def test_every_file_holds_its_own_key_and_a_revoked_one_stays_out(tmp_path):
         for master in masters:
             site.report(master.start())
 
-        with one.frozen(), other.frozen():  # so that both engines then write at once
-            place = {"project": PROJECT, "zone": ZONE, "labels": LABELS}
-            site.cloud.create_many(
-                {**place, "name": f"vm-{n}", "attributes": {KEY: new_key()}} for n in range(200)
-            )
-            eventually(lambda: len(site.broker.keys(state="approved")) == 200)
-        for master in masters:
-            site.await_applied(master)
-            assert site.report(master)["conflicts"] == []
-        approved = {key["minion_id"]: key["public_key"].strip() for key in site.broker.keys()}
+        approved = site.approve_many(200, masters)
+        assert [site.report(master)["conflicts"] for master in masters] == [[], []]
         assert {minion_id: one.key(minion_id) for minion_id in approved} == approved
 
         vm = site.vm()

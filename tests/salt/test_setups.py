@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.salt.sites import Site, id_of
-from tests.support.broker import KEY, SOURCE, new_key
+from tests.support.broker import KEY, SOURCE
 from tests.support.salt import Minion, eventually
 from tests.support.tools import SALT_VERSIONS, tool
 
@@ -187,16 +187,9 @@ def test_more_keys_than_one_answer_of_the_feed_holds_all_arrive(site):
     site.broker.restart(compute={**site.broker.settings["compute"], "calls_per_minute": 60_000})
     master = site.master("3008").start()
     site.report(master)
-    with master.frozen():
-        place = {"project": SOURCE["project"], "zone": "us-east1-b", "labels": SOURCE["labels"]}
-        vms = site.cloud.create_many(
-            {**place, "name": f"vm-{number}", "attributes": {KEY: new_key()}}
-            for number in range(600)  # each is two events
-        )
-        eventually(lambda: len(site.broker.keys(state="approved")) == len(vms))
-    site.await_applied(master)
-    assert all(master.key(id_of(vm)) for vm in vms)
-    eventually(lambda: len(master.events("salt/key", act="accept")) == len(vms))
+    approved = site.approve_many(600, [master])  # each is two events
+    assert all(map(master.key, approved))
+    eventually(lambda: len(master.events("salt/key", act="accept")) == len(approved))
 
 
 @on_both_versions
