@@ -13,10 +13,14 @@ class Folders:
 
     def make(self):
         self.announced = []
-        self.forgotten = []  # the ids, and the files as they were then
+        self.forgotten = []  # the ids, and those of them that had a key then
         self.rotations = []  # the files as they were at each
         for folder in ("minions", "minions_pre", "minions_denied", "minions_rejected"):
             (self.pki / folder).mkdir(parents=True, exist_ok=True)
+
+    def cluster_member(self, name):
+        (own := self.pki.with_name(name)).mkdir()
+        return Folders(self.pki, pki_dir=str(own), cluster_id="test", cluster_pki_dir=str(self.pki))
 
     def apply(self, *arguments, rotate_seconds=0, **options):
         return Master(self, rotate_seconds).apply(*arguments, **options)
@@ -38,4 +42,5 @@ class Folders:
         self.rotations.append(self.files())
 
     def forget(self, minion_ids):
-        self.forgotten.append((minion_ids, self.files()))
+        accepted = [i for i in minion_ids if (self.pki / "minions" / i).exists()]
+        self.forgotten.append((minion_ids, accepted))

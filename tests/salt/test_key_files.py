@@ -179,7 +179,7 @@ def test_a_crash_at_any_step_of_a_replacement_is_repaired_without_the_broker(fol
                 pass
         folders.apply([], ["web"], rotate_seconds=3600)
         assert folders.files() == {"minions/web": pem("B")}
-        assert ({"web"}, {}) in folders.forgotten[1:]
+        assert ({"web"}, []) in folders.forgotten[1:]
         assert folders.rotations
         assert pem("A") not in folders.rotations[-1].values()
     assert last >= len(steps)
@@ -201,19 +201,13 @@ def test_a_damaged_ledger_is_named_and_nothing_is_touched(folders):
 
 
 def put_released_ledger(folder):
-    folder.mkdir(exist_ok=True)
     with closing(sqlite3.connect(folder / "bootstrap_broker.db")) as db:
         db.executescript(Path(__file__).with_name("released_ledger.sql").read_text())
 
 
-def cluster_member(folders, name):
-    own = folders.pki.with_name(name)
-    return Folders(folders.pki, pki_dir=str(own), cluster_id="c", cluster_pki_dir=str(folders.pki))
-
-
 @pytest.mark.parametrize("in_a_cluster", [False, True])
 def test_a_ledger_of_the_released_engine_still_counts(folders, in_a_cluster):
-    folders = cluster_member(folders, "one") if in_a_cluster else folders
+    folders = folders.cluster_member("one") if in_a_cluster else folders
     put_released_ledger(Path(folders.opts["pki_dir"]))
     found = folders.apply([r("approved", "B", 5, vm="2", minion_id="db")], ["web"])
     assert "an operator has revoked or banned this key" in found["db"].conflict
@@ -222,7 +216,7 @@ def test_a_ledger_of_the_released_engine_still_counts(folders, in_a_cluster):
 
 
 def test_a_cluster_member_that_is_behind_undoes_nothing(folders):
-    ahead, behind = (cluster_member(folders, name) for name in ("ahead", "behind"))
+    ahead, behind = (folders.cluster_member(name) for name in ("ahead", "behind"))
     for member in (ahead, behind):
         member.apply([A])
     ahead.apply([r("rejected", "A", 2)])
