@@ -7,6 +7,7 @@ import sys
 ALL = [
     "approval",
     "refresh",
+    "revocation",
     "salt",
     "clients",
     "reading",
