@@ -24,7 +24,7 @@ class ControlError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class VM(InstanceRef):
-    """A handle that follows its VM by id, through a rename but not a re-creation."""
+    """Refers to a VM by id, so it stays valid after a rename, but not after a re-creation."""
 
     metadata_host: str
 

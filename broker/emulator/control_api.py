@@ -1,4 +1,4 @@
-"""The control API: the routes by which a test plays the part of Google, an operator or a guest.
+"""The control API: the routes by which a test does what Google, an operator or a guest would.
 
 Its calls are never delayed, limited, failed or logged. Every route is a coroutine, which keeps the
 cloud on one thread.

@@ -33,7 +33,7 @@ WRITES = ("insert", "delete", "update")
 
 @dataclass
 class Exchange:
-    """A call on its way to a handler, with the faults that only a listing can act out."""
+    """A call on its way to a handler, with the faults that only a listing's handler can apply."""
 
     cloud: Cloud
     request: Request
@@ -60,7 +60,7 @@ class ActiveFault:
     hits: int = 0
     cleared: asyncio.Event = field(default_factory=asyncio.Event)
 
-    def strikes(self, call: Call) -> bool:
+    def matches(self, call: Call) -> bool:
         fault = self.fault
         if self.hits == fault.times or not fault.covers_method(call.method):
             return False
@@ -150,8 +150,8 @@ class Gate:
     ) -> Response:
         call = exchange.call
         from_guest = call.method.startswith("guest.")
-        struck = [active for active in self._faults.values() if active.strikes(call)]
-        for active in struck:
+        matching = [active for active in self._faults.values() if active.matches(call)]
+        for active in matching:
             active.hits += 1
         exchange.body = await exchange.request.body()
         # Half on the way in and half on the way out, so that an answer can be stale on arrival.
@@ -162,18 +162,18 @@ class Gate:
                     self._admit(call)
             finally:
                 await asyncio.sleep(travel)
-            for active in struck:
-                await self._act_out(active, exchange)
+            for active in matching:
+                await self._apply_fault(active, exchange)
             response = handle(exchange)
         except Refusal as refusal:
             response = refuse(refusal)
-        for active in struck:
+        for active in matching:
             if active.fault.kind == "late_answer":
                 await active.hold()
         await asyncio.sleep(travel)
         return response
 
-    async def _act_out(self, active: ActiveFault, exchange: Exchange) -> None:
+    async def _apply_fault(self, active: ActiveFault, exchange: Exchange) -> None:
         fault, call, settings = active.fault, exchange.call, self.cloud.settings
         if _shapes_listing(fault, call):
             exchange.listing_faults.append(fault)

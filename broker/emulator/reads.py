@@ -1,4 +1,4 @@
-"""The Compute API's routes that read VMs, with instances.getGuestAttributes in all its moods."""
+"""The Compute API's routes that read VMs and their guest attributes."""
 
 import random
 

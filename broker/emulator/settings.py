@@ -1,7 +1,7 @@
 """What can be tuned while the emulator runs: latency, limits, and the switches.
 
 A switch stands for a behaviour that Google doesn't document. Its first value is the default and
-the likeliest; a client that is right passes under all of them.
+the likeliest; a correct client works under all of them.
 """
 
 from typing import Any, Literal, get_args
@@ -80,7 +80,7 @@ SWITCHES: dict[str, tuple[Any, ...]] = {
     name: get_args(field.annotation) for name, field in Switches.model_fields.items()
 }
 
-# Google prints no default quotas today. These follow its older pages.
+# Google publishes no default quotas today. These follow its older pages.
 GOOGLE_LIMITS: dict[str, Any] = {
     "calls_per_minute": 1500,
     "listings_per_minute": 750,

@@ -1,4 +1,4 @@
-"""The control API's vocabulary, shared by its routes and its client."""
+"""The control API's request and response models, shared by its routes and its client."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self

@@ -24,21 +24,21 @@ Update = Callable[[Exchange, Instance], None]
 
 
 def routes(gate: Gate) -> list[Route]:
-    def write(verb: str, path: str, method: str, act: Callable[[Exchange], str]) -> Route:
+    def write(verb: str, path: str, method: str, apply: Callable[[Exchange], str]) -> Route:
         def handle(exchange: Exchange) -> Json:
-            target = f"{API}/{act(exchange)}"
+            target = f"{API}/{apply(exchange)}"
             return _operation(exchange) | {"operationType": method, "targetLink": target}
 
         return route(gate, verb, path, method, handle)
 
     def update(name: str, change: Update) -> Route:
-        def act(exchange: Exchange) -> str:
+        def apply(exchange: Exchange) -> str:
             instance = exchange.instance()
             change(exchange, instance)
             instance.touch()
             return instance.path
 
-        return write("POST", f"{INSTANCE}/{name}", "update", act)
+        return write("POST", f"{INSTANCE}/{name}", "update", apply)
 
     return [
         write("POST", ZONE + "/instances", "insert", _insert),
