@@ -129,6 +129,14 @@ groups:
           summary: The endpoint {{ $labels.webhook }} is over 10 minutes behind.
           action: Read /v1/webhooks/{{ $labels.webhook }}/attempts.
 
+      - alert: BrokerWebhookDegraded
+        expr: max without (instance) (broker_webhook_degraded) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The endpoint {{ $labels.webhook }} is filtered by a source that was removed.
+          action: Choose its sources with `broker webhooks edit`, or delete it.
+
       - alert: BrokerWebhookDisabled
         expr: max without (instance, state) (broker_webhook_state{state="disabled"}) == 1
         labels: {severity: warning}

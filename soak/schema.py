@@ -49,7 +49,7 @@ def _exercise(broker: Broker, scope: Scope, examples: int) -> tuple[int, list[st
             holds = {"/v1/wait": "timeout", "/v1/events": "wait"}
             if case.path in holds:
                 case.query = {**(case.query or {}), holds[case.path]: 0}
-            if case.path == "/v1/webhooks" and isinstance(case.body, dict):
+            if isinstance(case.body, dict) and "url" in case.body:
                 case.body["url"] = "http://127.0.0.1:9/"  # never a generated host
             response = case.call_and_validate(
                 headers={"Authorization": f"Bearer {token}"}, checks=CHECKS

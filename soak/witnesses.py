@@ -11,6 +11,7 @@ from typing import Any
 import httpx
 from standardwebhooks import Webhook, WebhookVerificationError
 
+from broker.events.types import FOR_ADMINS
 from soak.churn import ZONES, Churn
 from tests.support.broker import KEY, Broker
 
@@ -93,7 +94,8 @@ def audit(broker: Broker, churn: Churn, follower: Follower, receiver: Receiver) 
     """Once the faults and the churn are over. Returns what went wrong."""
     caught_up = within(90, lambda: _mirrors(broker, churn))
     feed = broker.events()
-    served, owed = follower.events, feed[receiver.since :]
+    served = follower.events
+    owed = [event for event in feed[receiver.since :] if event["type"] not in FOR_ADMINS]
     within(90, lambda: len(receiver.first_arrivals()) >= len(owed))
     broken = {
         "the broker never caught up with the fleet": not caught_up,

@@ -1,23 +1,28 @@
 """Who is calling."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from typing import Annotated, Any
 
-from fastapi import Depends, Request, Security
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi import Depends, Request, Response
+from fastapi.dependencies.models import Dependant
+from fastapi.openapi.models import HTTPBearer
+from fastapi.routing import APIRoute
+from fastapi.security.base import SecurityBase
+from fastapi.security.utils import get_authorization_scheme_param
 
+from broker.api.shares import Visit
 from broker.auth import sessions, tokens
 from broker.auth.google import IAP_HEADER, GoogleCallers
+from broker.auth.refusals import RefusalLog
 from broker.errors import Problem, Unavailable
 from broker.model import Principal, Scope
+from broker.runtime.batcher import Batcher
 from broker.runtime.changes import Changes
 from broker.runtime.runtime import Runtime
 from broker.store.tables import Token
 
 SESSION_COOKIE = "broker_session"
-
-_bearer = HTTPBearer(auto_error=False, description="From `broker token create`.")
 
 
 class Authenticator:
@@ -26,7 +31,10 @@ class Authenticator:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._principals: dict[str, Principal] = {}
+        # However many unknown tokens come, one query at a time looks them up.
+        self._lookups = Batcher(runtime.read, tokens.principals_of)
         self._google = GoogleCallers(runtime.settings.google)
+        self._refusals = RefusalLog()
 
     def on_changes(self, changes: Changes) -> None:
         if changes.touch(Token):
@@ -37,19 +45,23 @@ class Authenticator:
         if who and self._in_force(who):
             return who
         principals = self._principals  # dropped whole if a token changes meanwhile
-        who = await self._runtime.read(tokens.principal_of, token_digest)
+        who = await self._lookups.submit(token_digest)
         if who is None or not self._in_force(who):
             return None
         principals[token_digest] = who
         return who
 
+    def log_refusal(self, request: Request, refusal: Problem) -> None:
+        client = request.client.host if request.client else ""
+        self._refusals.add(client, f"{request.method} {request.scope['path']}", refusal)
+
     async def identify(self, request: Request) -> Principal:
-        credentials = await _bearer(request)
-        if credentials is None:
+        secret = _bearer(request)
+        if not secret:
             return await self._by_browser(request)
-        if _is_google_token(credentials.credentials):
-            return await self._google.by_id_token(credentials.credentials)
-        who = await self.by_digest(tokens.digest(credentials.credentials))
+        if _is_google_token(secret):
+            return await self._google.by_id_token(secret)
+        who = await self.by_digest(tokens.digest(secret))
         if who is None:
             detail = (
                 "The token is unknown, expired or revoked. `broker token create` makes a new one."
@@ -99,36 +111,73 @@ def without_cause() -> Iterator[None]:
 
 async def caller(request: Request, scope: Scope) -> Principal:
     authenticator: Authenticator = request.app.state.authenticator
-    with without_cause():
-        who = await authenticator.identify(request)
-    if not who.scope.includes(scope):
-        detail = f"This needs the scope {scope}, and {who.name} has {who.scope}."
-        raise Problem(403, "forbidden", detail)
+    try:
+        with without_cause():
+            who = await authenticator.identify(request)
+        Visit.of(request).identify(who)
+        if not who.scope.includes(scope):
+            detail = f"This needs the scope {scope}, and {who.name} has {who.scope}."
+            raise Problem(403, "forbidden", detail)
+    except Problem as refusal:
+        if refusal.status in (401, 403) and refusal.code != "unauthenticated":
+            authenticator.log_refusal(request, refusal)
+        raise
     return who
 
 
 async def still_allowed(request: Request) -> None:
     """After a long hold. A Google token can't be revoked, and may expire in an hour's wait."""
-    credentials = await _bearer(request)
+    secret = _bearer(request)
     by_proxy = IAP_HEADER in request.headers and SESSION_COOKIE not in request.cookies
-    if not (_is_google_token(credentials.credentials) if credentials else by_proxy):
+    if not (_is_google_token(secret) if secret else by_proxy):
         await caller(request, Scope.READ)
+
+
+def _bearer(request: Request) -> str:
+    scheme, secret = get_authorization_scheme_param(request.headers.get("authorization"))
+    return secret if scheme.lower() == "bearer" else ""
 
 
 def _is_google_token(secret: str) -> bool:
     return secret.count(".") == 2
 
 
-def _needs(scope: Scope) -> Callable[..., Awaitable[Principal]]:
-    async def check(
-        request: Request, _: Annotated[HTTPAuthorizationCredentials | None, Security(_bearer)]
-    ) -> Principal:
-        return await caller(request, scope)
+class Needs(SecurityBase):
+    """A dependency that gives the caller. A `Route` checks its scope before it reads the body."""
 
-    return check
+    model = HTTPBearer(description="From `broker token create`.")
+    scheme_name = "HTTPBearer"
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+
+    async def __call__(self, request: Request) -> Principal:
+        # Again, since the token may have been revoked while a slow body came.
+        return await caller(request, self.scope)
 
 
-Reader = Annotated[Principal, Depends(_needs(Scope.READ))]
-SaltMaster = Annotated[Principal, Depends(_needs(Scope.SALT))]
-Approver = Annotated[Principal, Depends(_needs(Scope.APPROVE))]
-Admin = Annotated[Principal, Depends(_needs(Scope.ADMIN))]
+class Route(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle, scopes = super().get_route_handler(), list(_scopes_needed(self.dependant))
+        if self.body_field is None:
+            return handle
+
+        async def handle_once_allowed(request: Request) -> Response:
+            for scope in scopes:
+                await caller(request, scope)
+            return await handle(request)
+
+        return handle_once_allowed
+
+
+def _scopes_needed(dependant: Dependant) -> Iterator[Scope]:
+    if isinstance(dependant.call, Needs):
+        yield dependant.call.scope
+    for dependency in dependant.dependencies:
+        yield from _scopes_needed(dependency)
+
+
+Reader = Annotated[Principal, Depends(Needs(Scope.READ))]
+SaltMaster = Annotated[Principal, Depends(Needs(Scope.SALT))]
+Approver = Annotated[Principal, Depends(Needs(Scope.APPROVE))]
+Admin = Annotated[Principal, Depends(Needs(Scope.ADMIN))]

@@ -169,13 +169,18 @@ def _webhooks(db: Snapshot, who: Principal) -> Iterator[Metric]:
         [({**k, "state": s}, hook["state"] == s) for k, hook in found for s in EndpointState],
     )
     yield _metric(
+        "webhook_degraded",
+        "1 if the endpoint is delivering, but its filter names a source that was removed.",
+        [(labels, hook["health"] == "degraded") for labels, hook in found],
+    )
+    yield _metric(
         "webhook_lag_revisions",
-        "Revisions past the endpoint's cursor, before filtering.",
+        "The events that the endpoint has yet to get.",
         [(labels, hook["lag"]) for labels, hook in found],
     )
     yield _metric(
         "webhook_lag_seconds",
-        "The age of the first event past the endpoint's cursor.",
+        "The age of the first event that the endpoint has yet to get.",
         [(labels, _age(db, hook["behind_since"])) for labels, hook in found],
     )
     yield _metric(

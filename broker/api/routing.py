@@ -1,7 +1,7 @@
 """What all routes share."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from typing import Annotated, Any, TypeVar
 
 import orjson
@@ -10,14 +10,10 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from broker.api import auth, problems
 from broker.errors import Problem
 from broker.instances.listing import Address
-from broker.model import Principal
 from broker.runtime import queries
 from broker.runtime.runtime import Runtime
-from broker.store.transaction import Snapshot
 
 T = TypeVar("T")
-
-RENDERED_AT_ONCE = 2000
 
 
 class Json(Response):
@@ -35,27 +31,12 @@ def router(tag: str) -> APIRouter:
         401: "No valid token",
         403: "The token's scope is too narrow",
         404: "No such thing, or none that the token sees",
-        413: "The body is over 8 MiB",
+        413: "The body is too large",
         422: "A malformed request",
         503: "The broker or its database can't answer now; heed `Retry-After`",
     }
-    return APIRouter(prefix="/v1", tags=[tag], responses=problems.documented(refusals))
-
-
-def render_list(
-    db: Snapshot, listing: Callable[..., Any], who: Principal, wanted: queries.Paging, field: str
-) -> bytes:
-    """A whole list is rendered page by page, as its objects take many times its bytes."""
-    if wanted.limit is not None:
-        return orjson.dumps(listing(db, who, wanted))
-    items, wanted = [], wanted.model_copy(update={"limit": RENDERED_AT_ONCE})
-    while True:
-        page = listing(db, who, wanted)
-        if page[field]:
-            items.append(orjson.Fragment(orjson.dumps(page[field])[1:-1]))  # less its brackets
-        if page["next"] is None:
-            return orjson.dumps({**page, field: items})
-        wanted = wanted.model_copy(update={"cursor": page["next"]})
+    responses = problems.documented(refusals)
+    return APIRouter(prefix="/v1", tags=[tag], responses=responses, route_class=auth.Route)
 
 
 async def hold(request: Request, waiting: Coroutine[Any, Any, T]) -> T:
@@ -89,8 +70,14 @@ async def _address(
     return Address(project, zone, instance)
 
 
+async def _note(body: queries.Noted | None = None) -> str | None:
+    return body.note if body else None
+
+
 TheRuntime = Annotated[Runtime, Depends(_runtime)]
 AddressInPath = Annotated[Address, Depends(_address)]
+# For an action that needs no body, and takes one with a `note`.
+Note = Annotated[str | None, Depends(_note)]
 # For a list that has no filters, so that one is refused and not ignored.
 NoFilters = Annotated[queries.Request, Query()]
 INSTANCE = "/instances/{project}/{zone}/{instance}"

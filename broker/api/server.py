@@ -1,5 +1,6 @@
 """Listens and speaks HTTP, with or without TLS."""
 
+import asyncio
 import socket
 import ssl
 from collections.abc import Iterator
@@ -9,11 +10,13 @@ from typing import NoReturn
 import uvicorn
 from starlette.types import ASGIApp
 
+from broker.api import connections
 from broker.config import Settings
 from broker.errors import CannotStart
 
 # How long a stop waits for the requests under way.
 GRACE_SECONDS = 5
+ACCEPTED_AT_ONCE = 16
 
 
 class Server(uvicorn.Server):
@@ -28,15 +31,46 @@ class Server(uvicorn.Server):
             log_config=None,
             access_log=False,
             server_header=False,
-            backlog=4096,
-            timeout_keep_alive=75,
+            timeout_keep_alive=connections.IDLE_SECONDS,
             timeout_graceful_shutdown=GRACE_SECONDS,
-            ssl_context_factory=(lambda *_: tls) if tls else None,
             # By default uvicorn believes the forwarded headers of anything on loopback.
             proxy_headers=bool(settings.trusted_proxies),
             forwarded_allow_ips=[str(network) for network in settings.trusted_proxies],
         )
         super().__init__(config)
+        # For the connections to come.
+        self.tls = tls
+        self._connections = connections.Connections()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """It accepts by itself, so that a connection counts even before its TLS handshake."""
+        await super().startup([])
+        for listener in sockets or ():
+            listener.setblocking(False)
+            asyncio.get_running_loop().add_reader(listener, self._accept, listener)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for listener in sockets or ():
+            asyncio.get_running_loop().remove_reader(listener)
+        await super().shutdown(sockets)
+
+    def _accept(self, listener: socket.socket) -> None:
+        for _ in range(ACCEPTED_AT_ONCE):
+            try:
+                peer, _ = listener.accept()
+            except OSError:  # nobody else is waiting, or the peer has left
+                return
+            connection = connections.Connection(
+                self._connections, config=self.config, server_state=self.server_state
+            )
+            connection.opening = asyncio.create_task(self._open(connection, peer))
+
+    async def _open(self, connection: connections.Connection, peer: socket.socket) -> None:
+        try:
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            await connection.loop.connect_accepted_socket(lambda: connection, peer, ssl=self.tls)
+        except OSError:  # the handshake failed
+            connection.drop()
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from datetime import UTC, datetime
 from typing import Any
 
 import httpx
@@ -42,8 +41,8 @@ class GoogleCallers:
         if caller is None:
             detail = f"{email} has no scope here. Add it to the broker's [[google.callers]]."
             raise Problem(403, "unknown_caller", detail)
-        expires_at = datetime.fromtimestamp(claims["exp"], UTC)
-        return Principal(caller.email, caller.scope, caller.projects, expires_at)
+        # Google's token expires, but the caller's access lasts as long as the settings grant it.
+        return Principal(caller.email, caller.scope, caller.projects)
 
 
 class _Issuer:

@@ -23,17 +23,19 @@ def one_time_link(tx: Transaction, token_secret: str) -> str:
     return f"{LINK_PATH}?code={_issue(tx, tokens.digest(token_secret), is_link=True)}"
 
 
-def begin(tx: Transaction, token_digest: str) -> str:
-    """Returns the secret for the browser's cookie."""
+def begin(tx: Transaction, token_digest: str, replacing: str | None = None) -> str:
+    """Returns the secret for the browser's cookie. The session of its present cookie ends."""
+    if replacing:
+        end(tx, replacing)
     return _issue(tx, token_digest, is_link=False)
 
 
-def begin_by_link(tx: Transaction, code: str) -> str:
+def begin_by_link(tx: Transaction, code: str, replacing: str | None = None) -> str:
     link = _in_force(tx, code, is_link=True)
     if link is None:
         raise Problem(401, "link_spent", "This link was used or has expired. Sign in with a token.")
     tx.session.delete(link)
-    return begin(tx, link.token_digest)
+    return begin(tx, link.token_digest, replacing)
 
 
 def token_of(db: Snapshot, secret: str) -> str | None:

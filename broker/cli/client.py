@@ -8,7 +8,7 @@ import json
 import os
 import re
 import ssl
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from pathlib import Path
@@ -22,6 +22,10 @@ DEFAULT_URL = "http://127.0.0.1:8080"
 CONNECT_SECONDS = 10
 ANSWER_SECONDS = 120
 _IDENTITY = "/computeMetadata/v1/instance/service-accounts/default/identity"
+_CHECK = "Check BROKER_URL, and that the broker is running."
+_PASS_PROXY = (
+    "Check BROKER_URL. To pass Identity-Aware Proxy, set BROKER_IAP_CLIENT_ID or BROKER_IAP_TOKEN."
+)
 
 # A JSON object from the API, whose OpenAPI document has the types.
 Record = dict[str, Any]
@@ -34,6 +38,18 @@ class Client:
 
     def get(self, path: str, **query: object) -> Record:
         return self.call("GET", path, query)
+
+    def pages(self, path: str, **query: object) -> Iterator[Record]:
+        """A list, in pages small enough to hold in memory."""
+        page = self.get(path, **query, paged=True)
+        yield page
+        while page["next"]:
+            page = self.get(path, **query, paged=True, cursor=page["next"])
+            yield page
+
+    def each(self, path: str, **query: object) -> Iterator[Record]:
+        for page in self.pages(path, **query):
+            yield from page[path.removeprefix("/")]
 
     def post(self, path: str, **body: object) -> Record:
         return self.call("POST", path, body=body)
@@ -51,6 +67,8 @@ class Client:
         target = f"{self._url.path}/v1{path}?{urlencode(given, doseq=True, errors='replace')}"
         # The token is fetched for each call, since `events --follow` can outlive one.
         headers = {"Authorization": f"Bearer {_token()}", "Content-Type": "application/json"}
+        if proxy_token := _proxy_token():
+            headers["Proxy-Authorization"] = f"Bearer {proxy_token}"
         payload = None if body is None else json.dumps(body)
         try:
             status, answer = _exchange(self._connection(), method, target, headers, payload, hold)
@@ -66,7 +84,10 @@ class Client:
                 return document
             problem = Problem(status, document.pop("code"), document.pop("detail"))
         except (ValueError, TypeError, KeyError):
-            raise self._no_broker(f"answered {status}, but not as the broker does") from None
+            what = f"answered {status}, but not as the broker does"
+            raise self._no_broker(
+                what, _PASS_PROXY if status in (302, 401, 403) else _CHECK
+            ) from None
         problem.extra = document
         raise problem
 
@@ -75,9 +96,12 @@ class Client:
             return HTTPSConnection(self._url.netloc, timeout=CONNECT_SECONDS, context=self._tls)
         return HTTPConnection(self._url.netloc, timeout=CONNECT_SECONDS)
 
-    def _no_broker(self, what: str) -> Failure:
-        fix = "Check BROKER_URL, and that the broker is running."
+    def _no_broker(self, what: str, fix: str = _CHECK) -> Failure:
         return Failure(Exit.UNREACHABLE, f"{self._url.geturl()} {what}. {fix}")
+
+
+def has_credentials() -> bool:
+    return any(map(_variable, ("BROKER_TOKEN", "BROKER_TOKEN_FILE", "BROKER_AUDIENCE")))
 
 
 def segment(text: str) -> str:
@@ -163,23 +187,37 @@ def _token() -> str:
     elif _variable(origin := "BROKER_TOKEN_FILE"):
         token = _file(origin).strip()
     elif _variable(origin := "BROKER_AUDIENCE"):
-        token = _google_token(_variable(origin))
+        token = _google_token(origin)
     else:
         raise Failure(
             Exit.DENIED,
             "Set BROKER_TOKEN, BROKER_TOKEN_FILE or BROKER_AUDIENCE. "
             "`broker token create NAME --scope read` makes a token.",
         )
+    return _checked(token, origin)
+
+
+def _proxy_token() -> str | None:
+    """For Identity-Aware Proxy, which then leaves `Authorization` to the broker."""
+    if _variable(origin := "BROKER_IAP_TOKEN"):
+        return _checked(_variable(origin), origin)
+    if _variable(origin := "BROKER_IAP_CLIENT_ID"):
+        return _checked(_google_token(origin), origin)
+    return None
+
+
+def _checked(token: str, origin: str) -> str:
     if not re.fullmatch(r"[!-~]{1,8192}", token):
         raise Failure(Exit.DENIED, f"{origin} must give one token, and nothing else.")
     return token
 
 
-def _google_token(audience: str) -> str:
+def _google_token(variable: str) -> str:
+    """This VM's ID token, for the audience in a variable."""
     host, slash, prefix = (_variable("GCE_METADATA_HOST") or "metadata.google.internal").partition(
         "/"
     )
-    query = urlencode({"audience": audience, "format": "full"}, errors="replace")
+    query = urlencode({"audience": _variable(variable), "format": "full"}, errors="replace")
     try:
         status, answer = _exchange(
             HTTPConnection(host, timeout=CONNECT_SECONDS),
@@ -195,5 +233,5 @@ def _google_token(audience: str) -> str:
     raise Failure(
         Exit.DENIED,
         f"The metadata server gave no ID token ({cause}). "
-        "BROKER_AUDIENCE works on a VM that has a service account.",
+        f"{variable} works on a VM that has a service account.",
     )

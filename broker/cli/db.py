@@ -21,6 +21,15 @@ def missing_file(settings: "Settings") -> Path | None:
     return file if scheme == "sqlite" and not os.path.lexists(file) else None
 
 
+def is_named(config_file: Path | None) -> bool:
+    """Whether the command was told of a database, or finds one in this folder."""
+    from broker import config
+
+    if config_file or config.DEFAULT_FILE.exists() or os.environ.get("BROKER_DATABASE"):
+        return True
+    return missing_file(config.load()) is None
+
+
 def opened(config_file: Path | None, *, create: bool = False) -> "Database":
     """Without this check, a command run in the wrong folder would use a new, empty database."""
     from broker import config
@@ -81,4 +90,32 @@ def copy(target: str, config: Path | None) -> None:
         Database(source.settings.model_copy(update={"database": SecretStr(target)})) as copied,
     ):
         rows = terminal.count(sum(copying.copy(source, copied).values()), "row")
+        _name_restored_tokens(copied)
     terminal.say(f"Copied and verified {rows}. Now set `database` to {copied.backend.name}.")
+
+
+@db.command()
+@options.config
+def restored(config: Path | None) -> None:
+    """Declare that the database was rolled back in place, as by a disk's snapshot.
+
+    Run it before any broker starts. Readers of the lost events are then told to list again.
+    The broker notices every other restore by itself.
+    """
+    from broker.store import restores
+
+    with opened(config) as database:
+        with database.write() as tx:
+            restores.set_home(tx.session.connection(), restores.NOWHERE)
+        _name_restored_tokens(database)
+    terminal.say(f"Marked {database.backend.name} as restored.")
+
+
+def _name_restored_tokens(database: "Database") -> None:
+    from broker.store import restores
+
+    with database.read() as snapshot:
+        names = restores.tokens_in_force(snapshot) if database.is_copy(snapshot) else []
+    if names:
+        terminal.say(f"The restore brings back these tokens: {', '.join(names)}.")
+        terminal.say("Revoke again any that was revoked since the backup.")

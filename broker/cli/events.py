@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
 
 import click
 
@@ -24,6 +25,17 @@ types = click.option(
 )
 
 
+def _moment(typed: str) -> str:
+    """A time, a date, or how long ago."""
+    text = typed.strip()
+    try:
+        if text[-1:].lower() in ("s", "m", "h", "d"):
+            return (datetime.now(UTC) - timedelta(seconds=options.duration(text))).isoformat()
+        return datetime.fromisoformat(text.upper()).isoformat()
+    except (ValueError, OverflowError):
+        raise ValueError(f"{typed!r} is not a time such as 2h, 30d or 2027-01-02T10:00.") from None
+
+
 @click.command()
 @click.option("--follow", "-f", is_flag=True, help="Print new events as they come, until Ctrl-C.")
 @click.option(
@@ -34,22 +46,32 @@ types = click.option(
 )
 @types
 @options.sources
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
+@click.option("--name", help="Only the VMs of this name, deleted ones too.")
+@click.option("--minion-id", help="Only the VMs with this minion id.")
+@click.option("--instance-id", help="Only this very VM.")
+@click.option("--actor", help="Only what this token or e-mail address did.")
+@click.option(
+    "--since", type=_moment, metavar="TIME", help="Such as 2h or 2027-01-02T10:00, in UTC."
+)
+@click.option("--until", type=_moment, metavar="TIME", help="Only before this time.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON Lines: one object a line.")
 def events(
-    follow: bool, after: int | None, types: tuple[str, ...], sources: tuple[str, ...], as_json: bool
+    follow: bool, after: int | None, sources: tuple[str, ...], as_json: bool, **filters: object
 ) -> None:
     """Print what has happened, oldest first.
 
     \b
     Examples:
       broker events --type key.held
+      broker events --name web-1 --since 7d
+      broker events --actor alice --json > alice.jsonl
       broker events --follow
     """
     client = Client()
-    if follow and after is None:
+    if follow and after is None and not filters["since"]:
         after = client.get("/instances", limit=1)["revision"]
         terminal.note(f"Following the events after revision {after}.")
-    for event in _feed(client, {"after": after, "types": types, "source": sources}, follow):
+    for event in _feed(client, {"after": after, "source": sources, **filters}, follow):
         if as_json:
             terminal.show_json(event, indent=None)
         else:
@@ -91,6 +113,14 @@ def _summary(event: Record) -> str:
             words += [*data["reasons"], data["revoked_because"]]
         case "source":
             words += [fault["detail"] for fault in data["faults"]]
+        case "token":
+            words = [data["name"], data["scope"]]
+        case "webhook":
+            words = [data["id"], data["change"], *data.get("changed", ())]
+        case "database":
+            words = [f"What happened after revision {data['last_revision']} is lost."]
     if event["actor"]:
         words.append(f"by {event['actor']}")
+    if event.get("note"):
+        words.append(f"({event['note']})")
     return "  ".join(filter(None, words))

@@ -34,9 +34,8 @@ def instances(labels: tuple[str, ...], as_json: bool, **filters: object) -> None
       broker instances --label role=web
       broker instances --stage not_approved --stage failed
     """
-    listing = Client().get("/instances", label=labels, **filters)
     if as_json:
-        terminal.show_json(listing)
+        terminal.show_json_list(Client().pages("/instances", label=labels, **filters), "instances")
         return
     terminal.table(
         ["name", "project", "zone", "status", "stage", "group", "read", "flags"],
@@ -48,7 +47,7 @@ def instances(labels: tuple[str, ...], as_json: bool, **filters: object) -> None
                 terminal.ago(vm["read_at"]),
                 vm["flags"],
             ]
-            for vm in listing["instances"]
+            for vm in Client().each("/instances", label=labels, **filters)
         ),
         empty="No VM matches. `broker sources` shows what is watched.",
     )

@@ -62,7 +62,7 @@ def find(client: Client, typed: str) -> Record:
 
 def complete(_: click.Context, __: click.Parameter, typed: str) -> list[str]:
     with suppress(Failure, Problem):
-        known = Client().get("/instances", limit=1000)["instances"]
+        known = Client().get("/instances", paged=True)["instances"]
         words = {word for vm in known for word in (vm["name"], address(vm))}
         return sorted(word for word in words if word.startswith(typed))
     return []

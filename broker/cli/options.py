@@ -30,6 +30,7 @@ def one_of(words: Iterable[str]) -> click.Choice[str]:
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 yes = click.option("--yes", "-y", is_flag=True, help="Go ahead without asking.")
+note = click.option("--note", help="Why. It is kept in the event.")
 config = click.option(
     "--config",
     type=click.Path(path_type=Path, dir_okay=False),

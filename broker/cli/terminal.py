@@ -3,8 +3,11 @@
 import json
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
+from itertools import chain
+from typing import Any
 
 import click
 
@@ -14,7 +17,9 @@ _COLOURS = {
     **dict.fromkeys(
         ["ok", "ready", "approved", "adopted", "matches", "active", "enabled"], "green"
     ),
-    **dict.fromkeys(["warning", "held", "not_approved", "degraded", "stale", "paused"], "yellow"),
+    **dict.fromkeys(
+        ["warning", "held", "not_approved", "degraded", "stale", "stalled", "paused"], "yellow"
+    ),
     **dict.fromkeys(
         ["fault", "broken", "failed", "failing", "rejected", "silent", "disabled"], "red"
     ),
@@ -43,6 +48,17 @@ def note(line: str) -> None:
 
 def show_json(document: object, indent: int | None = 2) -> None:
     _write(json.dumps(document, indent=indent))  # all ASCII, so it needs no further escaping
+
+
+def show_json_list(pages: Iterator[dict[str, Any]], field: str) -> None:
+    """Prints the pages of a list as one list, and keeps none of them."""
+    page = next(pages)
+    click.echo(f'{{\n  "revision": {page["revision"]},\n  "{field}": [', nl=False)
+    before = "\n"
+    for item in chain(page.pop(field), (item for later in pages for item in later[field])):
+        click.echo(before + textwrap.indent(json.dumps(item, indent=2), "    "), nl=False)
+        before = ",\n"
+    click.echo('\n  ],\n  "next": null\n}')
 
 
 def show_value(value: str | Mapping[str, str]) -> None:

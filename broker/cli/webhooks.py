@@ -9,6 +9,10 @@ from broker.cli.terminal import State
 from broker.events.types import EventType
 
 _endpoint = click.argument("endpoint", metavar="ID", type=lambda typed: segment(typed.strip()))
+_projects = click.option(
+    "--project", "projects", multiple=True, help="Only this project. Repeatable."
+)
+_description = click.option("--description", help="What it is for.")
 
 
 @click.group(invoke_without_command=True, subcommand_metavar="[COMMAND]")
@@ -41,65 +45,107 @@ def list_endpoints(as_json: bool, **filters: object) -> None:
 @click.argument("url")
 @events.types
 @options.sources
-@click.option("--project", "projects", multiple=True, help="Only this project. Repeatable.")
-@click.option("--description", help="What it is for.")
+@_projects
+@_description
+@options.note
 @options.as_json
-def create(url: str, description: str | None, as_json: bool, **filters: tuple[str, ...]) -> None:
+def create(url: str, as_json: bool, **fields: object) -> None:
     """Send events to URL from now on, and print the secret that signs them.
 
     \b
     Example:
       broker webhooks create https://hooks.example.com/broker --type key.held
     """
-    chosen = {name: values for name, values in filters.items() if values}
-    created = Client().post("/webhooks", url=url.strip(), description=description, **chosen)
+    chosen = {name: value for name, value in fields.items() if value}
+    created = Client().post("/webhooks", url=url.strip(), **chosen)
     _show_secret(created, f"Created {created['id']}. Its secret is shown this once.", as_json)
 
 
 @webhooks.command()
 @_endpoint
+@click.option("--url", help="Send the events here from now on.")
+@events.types
+@options.sources
+@_projects
+@click.option(
+    "--all",
+    "unfiltered",
+    type=options.one_of(["types", "sources", "projects"]),
+    multiple=True,
+    help="Drop this filter. Repeatable.",
+)
+@_description
+@options.note
 @options.as_json
-def rotate(endpoint: str, as_json: bool) -> None:
+def edit(endpoint: str, unfiltered: tuple[str, ...], as_json: bool, **fields: object) -> None:
+    """Change an endpoint, which keeps its place and its secret.
+
+    A filter that you give replaces the old one. What you leave out stays as it is.
+
+    \b
+    Example:
+      broker webhooks edit wh_5c1f0e7a9b3d2468 --type key.held --all sources
+    """
+    given = {name: value or None for name, value in fields.items() if value not in (None, ())}
+    if both := sorted(given.keys() & unfiltered):
+        raise click.UsageError(f"Give either --all {both[0]} or --{both[0].removesuffix('s')}.")
+    changes = given | dict.fromkeys(unfiltered)
+    if not changes.keys() - {"note"}:
+        raise click.UsageError("Say what to change, such as --url or --type.")
+    _show_one(Client().call("PATCH", f"/webhooks/{endpoint}", body=changes), as_json)
+
+
+@webhooks.command()
+@_endpoint
+@options.note
+@options.as_json
+def rotate(endpoint: str, note: str | None, as_json: bool) -> None:
     """Print a new secret. For a day, events are also signed with the previous one."""
-    rotated = Client().post(f"/webhooks/{endpoint}/rotate")
+    rotated = Client().post(f"/webhooks/{endpoint}/rotate", note=note)
     _show_secret(rotated, f"The old secret signs too until {rotated['old_secret_until']}.", as_json)
 
 
 @webhooks.command()
 @_endpoint
+@options.note
 @options.as_json
-def pause(endpoint: str, as_json: bool) -> None:
+def pause(endpoint: str, note: str | None, as_json: bool) -> None:
     """Stop sending, and keep the endpoint's place."""
-    _change(f"{endpoint}/pause", as_json)
+    _show_one(Client().post(f"/webhooks/{endpoint}/pause", note=note), as_json)
 
 
 @webhooks.command()
 @_endpoint
+@options.note
 @options.as_json
-def resume(endpoint: str, as_json: bool) -> None:
+def resume(endpoint: str, note: str | None, as_json: bool) -> None:
     """Go on where it stopped, or retry a failing endpoint now."""
-    _change(f"{endpoint}/resume", as_json)
+    _show_one(Client().post(f"/webhooks/{endpoint}/resume", note=note), as_json)
 
 
 @webhooks.command()
 @_endpoint
 @click.option("--after", type=int, required=True, metavar="REVISION", help="0 for all events.")
+@options.note
 @options.as_json
-def replay(endpoint: str, after: int, as_json: bool) -> None:
+def replay(endpoint: str, after: int, note: str | None, as_json: bool) -> None:
     """Go on from a revision: an earlier one resends events, a later one skips them.
 
     \b
     Example:
       broker webhooks replay wh_5c1f0e7a9b3d2468 --after 1200
     """
-    _change(f"{endpoint}/replay", as_json, after=after)
+    replayed = Client().post(f"/webhooks/{endpoint}/replay", after=after, note=note)
+    _show_one(replayed, as_json)
+    terminal.note(replayed["outcome"])
 
 
 @webhooks.command()
 @_endpoint
-def delete(endpoint: str) -> None:
+@options.note
+def delete(endpoint: str, note: str | None) -> None:
     """Delete an endpoint, with its secret and its log."""
-    Client().call("DELETE", f"/webhooks/{endpoint}")
+    Client().call("DELETE", f"/webhooks/{endpoint}", body={"note": note} if note else None)
     terminal.note(f"Deleted {endpoint}.")
 
 
@@ -142,12 +188,11 @@ def attempts(endpoint: str, as_json: bool, **filters: object) -> None:
     )
 
 
-def _change(action: str, as_json: bool, **body: object) -> None:
-    changed = Client().post(f"/webhooks/{action}", **body)
+def _show_one(endpoint: Record, as_json: bool) -> None:
     if as_json:
-        terminal.show_json(changed)
+        terminal.show_json(endpoint)
     else:
-        _show([changed])
+        _show([endpoint])
 
 
 def _show_secret(endpoint: Record, remark: str, as_json: bool) -> None:
@@ -164,7 +209,7 @@ def _show(endpoints: list[Record]) -> None:
         (
             [
                 each["id"],
-                State(each["state"]),
+                State(each["state"] if each["health"] == "ok" else each["health"]),
                 each["lag"],
                 each["url"],
                 each["types"] or "all",

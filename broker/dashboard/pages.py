@@ -9,7 +9,6 @@ from urllib.parse import quote, unquote, urlencode
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, RedirectResponse
-from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 
 from broker.api import auth
@@ -97,7 +96,7 @@ def router() -> APIRouter:
     return APIRouter(route_class=_PageRoute, include_in_schema=False)
 
 
-class _PageRoute(APIRoute):
+class _PageRoute(auth.Route):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
@@ -131,8 +130,10 @@ def _malformed(error: ValidationError | RequestValidationError, field_at: int) -
 
 
 def _page_for(scope: Scope) -> Any:
-    async def begin(request: Request) -> PageRequest:
-        return PageRequest(request, await auth.caller(request, scope))
+    async def begin(
+        request: Request, who: Annotated[Principal, Depends(auth.Needs(scope))]
+    ) -> PageRequest:
+        return PageRequest(request, who)
 
     return Depends(begin)
 

@@ -1,21 +1,37 @@
-"""The event feed: every change, in order and without gaps."""
+"""The event feed: every change, in order, with none left out."""
 
 import time
-from typing import Annotated, Any, NamedTuple
+from datetime import UTC, datetime
+from typing import Annotated, Any, NamedTuple, NotRequired
 
-from pydantic import Field
-from sqlalchemy import select
+from pydantic import AfterValidator, Field
+from sqlalchemy import ColumnElement, and_, exists, or_, select
 from typing_extensions import TypedDict
 
 from broker.auth import visibility
 from broker.errors import Problem
-from broker.events.types import EventType
-from broker.model import Principal
+from broker.events.types import FOR_ADMINS, EventType
+from broker.model import Principal, Scope
 from broker.runtime import queries
 from broker.runtime.queries import Time
 from broker.runtime.runtime import Runtime
+from broker.store import source_names
 from broker.store.tables import Event, Head
 from broker.store.transaction import Snapshot
+
+_CONCERNS_ALL = Event.type == EventType.DATABASE_RESTORED
+_LIST_AGAIN = "List again, and follow from the list's revision."
+
+
+def _in_utc(time: datetime) -> datetime:
+    try:
+        return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+    except OverflowError:
+        raise ValueError("It is out of range") from None
+
+
+# A time or a date, which is in UTC unless it says otherwise.
+Moment = Annotated[datetime, AfterValidator(_in_utc)]
 
 
 class EventView(TypedDict):
@@ -24,6 +40,7 @@ class EventView(TypedDict):
     type: EventType
     timestamp: Time
     actor: Annotated[str | None, Field(description="The operator, or null for the broker.")]
+    note: NotRequired[Annotated[str | None, Field(description="What the operator wrote.")]]
     data: Annotated[dict[str, Any], Field(examples=[{"project": "acme-prod", "name": "web-1"}])]
 
 
@@ -31,7 +48,33 @@ class EventFilter(queries.Request):
     types: tuple[EventType, ...] = ()
     """Repeatable."""
     source: tuple[queries.Text, ...] = ()
-    """Repeatable."""
+    """Repeatable. It includes the events from before a source was renamed."""
+    name: queries.Name | None = None
+    """A VM's name. Deleted VMs are found too."""
+    minion_id: queries.MinionId | None = None
+    instance_id: queries.InstanceId | None = None
+    actor: queries.Text | None = None
+    """A token's name, or an e-mail address."""
+    since: Moment | None = None
+    """At this time or later."""
+    until: Moment | None = None
+    """Before this time."""
+
+    def matches(self, db: Snapshot, who: Principal) -> ColumnElement[bool]:
+        conditions = [visible_to(who)]
+        if self.types:
+            conditions.append(Event.type.in_(self.types))
+        if self.source:
+            names = source_names.with_other_names(db, self.source)
+            conditions.append(or_(Event.source.in_(names), _CONCERNS_ALL))
+        for column in (Event.name, Event.minion_id, Event.instance_id, Event.actor):
+            if (wanted := getattr(self, column.key)) is not None:
+                conditions.append(column == wanted)
+        if self.since:
+            conditions.append(Event.timestamp >= self.since)
+        if self.until:
+            conditions.append(Event.timestamp < self.until)
+        return and_(*conditions)
 
 
 class FeedRequest(EventFilter):
@@ -55,43 +98,61 @@ class Batch(NamedTuple):
 
 
 async def feed(runtime: Runtime, who: Principal, request: FeedRequest) -> Batch:
-    visibility.sources(runtime.settings, who, request.source)
     deadline = time.monotonic() + request.wait
     after = request.after
     while True:
-        batch = await runtime.read(read, who, request, after, request.limit)
+        batch = await runtime.read(search, who, request, after, request.limit)
         after, remaining = batch.revision, deadline - time.monotonic()
         if batch.events or remaining <= 0 or runtime.stopping:
             return batch
         await runtime.pass_revision(after, remaining)
 
 
-def read(db: Snapshot, who: Principal, wanted: EventFilter, after: int | None, limit: int) -> Batch:
-    after, newest = require_history(db, after, "List again, and follow from the list's revision.")
-    query = select(Event.revision, Event.id, Event.body).where(
-        Event.revision > after, queries.seen_by(who, Event.project)
-    )
-    if wanted.types:
-        query = query.where(Event.type.in_(wanted.types))
-    if wanted.source:
-        query = query.where(Event.source.in_(wanted.source))
-    found = [
-        Stored(*row) for row in db.session.execute(query.order_by(Event.revision).limit(limit))
-    ]
-    return Batch(found[-1].revision if len(found) == limit else newest, found)
+def export(
+    db: Snapshot, after: int | None, who: Principal, wanted: EventFilter
+) -> tuple[bytes, int | None]:
+    """The next events as JSON Lines, and the revision to go on from if there may be more."""
+    batch = search(db, who, wanted, after, 1000)
+    lines = b"".join(event.body + b"\n" for event in batch.events)
+    return lines, batch.revision if batch.revision < db.revision else None
+
+
+def search(
+    db: Snapshot, who: Principal, wanted: EventFilter, after: int | None, limit: int
+) -> Batch:
+    # Each time, since a source can leave the settings while a request is held.
+    visibility.sources(db.settings, who, wanted.source)
+    return read(db, wanted.matches(db, who), after, limit)
+
+
+def read(db: Snapshot, matches: ColumnElement[bool], after: int | None, limit: int) -> Batch:
+    after, newest = require_history(db, after, _LIST_AGAIN)
+    query = select(Event.revision, Event.id, Event.body).where(Event.revision > after, matches)
+    found, size = [], 0
+    with db.session.connection().execute(query.order_by(Event.revision).limit(limit)) as rows:
+        for event in map(Stored._make, rows):
+            found.append(event)
+            size += len(event.body)
+            if len(found) == limit or size >= queries.PAGE_BYTES:
+                return Batch(event.revision, found)
+    return Batch(newest, found)
+
+
+def visible_to(who: Principal) -> ColumnElement[bool]:
+    seen = or_(queries.seen_by(who, Event.project), _CONCERNS_ALL)
+    return seen if who.scope is Scope.ADMIN else and_(seen, Event.type.not_in(FOR_ADMINS))
 
 
 def require_history(db: Snapshot, after: int | None, fix: str) -> tuple[int, int]:
     """Returns `after`, or for None the start of the history, and the newest revision."""
     oldest, newest = db.session.execute(select(Head.pruned_revision, Head.revision)).one()
-    after = oldest if after is None else after
-    if not oldest <= after <= newest:
-        raise Problem(
-            410,
-            "history_gone",
-            f"The history runs from after {oldest} to {newest}, so it can't go on from {after}. "
-            + fix,
-            oldest=oldest,
-            revision=newest,
-        )
-    return after, newest
+    if after is None or after in (oldest, newest):
+        return oldest if after is None else after, newest
+    if not oldest < after < newest:
+        why = f"The history runs from after {oldest} to {newest}"
+    elif not db.session.scalar(select(exists().where(Event.revision.between(after, after + 1)))):
+        why = "The database was restored from a backup, and the history since then is lost"
+    else:
+        return after, newest
+    detail = f"{why}, so it can't go on from {after}. {fix}"
+    raise Problem(410, "history_gone", detail, oldest=oldest, revision=newest)

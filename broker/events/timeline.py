@@ -5,7 +5,7 @@ from typing import NamedTuple
 import orjson
 from sqlalchemy import select
 
-from broker.events.feed import EventView
+from broker.events.feed import EventFilter, EventView
 from broker.events.types import EventType
 from broker.model import Principal
 from broker.runtime import queries
@@ -30,11 +30,12 @@ class Timeline(NamedTuple):
 
 
 def read(db: Snapshot, who: Principal, window: Window) -> Timeline:
-    query = select(Event.body).where(queries.seen_by(who, Event.project))
-    filters = {Event.type: window.type, Event.source: window.source, Event.ref: window.vm}
-    for column, wanted in filters.items():
-        if wanted is not None:
-            query = query.where(column == wanted)
+    wanted = EventFilter(
+        types=[window.type] if window.type else [], source=[window.source] if window.source else []
+    )
+    query = select(Event.body).where(wanted.matches(db, who))
+    if window.vm is not None:
+        query = query.where(Event.ref == window.vm)
     if window.before is not None:
         query = query.where(Event.revision < window.before)
     bodies = db.session.scalars(query.order_by(Event.revision.desc()).limit(PAGE_SIZE + 1)).all()

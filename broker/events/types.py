@@ -19,3 +19,10 @@ class EventType(StrEnum):
     MINION_HIGHSTATE = "minion.highstate"
     SOURCE_FAILING = "source.failing"
     SOURCE_RECOVERED = "source.recovered"
+    DATABASE_RESTORED = "database.restored"
+    TOKEN_CREATED = "token.created"
+    TOKEN_REVOKED = "token.revoked"
+    WEBHOOK_CHANGED = "webhook.changed"
+
+
+FOR_ADMINS = (EventType.TOKEN_CREATED, EventType.TOKEN_REVOKED, EventType.WEBHOOK_CHANGED)

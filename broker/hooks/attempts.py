@@ -20,6 +20,8 @@ class AttemptListing(queries.Request):
     limit: int = Field(100, ge=1, le=KEPT)
     failed: bool = False
     """Only those that failed."""
+    before: queries.Revision | None = None
+    """Only those with a lower `number`, for the next page."""
 
 
 class AttemptView(TypedDict):
@@ -60,6 +62,8 @@ def latest(db: Snapshot, endpoint: Endpoint, wanted: AttemptListing) -> list[Att
     query = select(Attempt).where(Attempt.endpoint == endpoint.id).order_by(Attempt.number.desc())
     if wanted.failed:
         query = query.where(Attempt.error.is_not(None))
+    if wanted.before is not None:
+        query = query.where(Attempt.number < wanted.before)
     return [
         {
             "number": attempt.number,

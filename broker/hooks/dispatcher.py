@@ -28,18 +28,18 @@ class Dispatcher:
                 async with asyncio.TaskGroup() as workers:
                     while True:
                         self._changed.clear()
-                        for endpoint_id, url in (await runtime.read(outbox.enabled)).items():
+                        for endpoint_id in await runtime.read(outbox.enabled):
                             if endpoint_id not in self._running:
                                 self._running.add(endpoint_id)
-                                workers.create_task(self._serve(endpoint_id, url))
+                                workers.create_task(self._serve(endpoint_id))
                         await self._changed.wait()
         finally:
             await self._settling.drain()
 
-    async def _serve(self, endpoint_id: str, url: str) -> None:
-        await DeliveryWorker(self._lease, endpoint_id, self._settling.submit).run(url)
+    async def _serve(self, endpoint_id: str) -> None:
+        await DeliveryWorker(self._lease, endpoint_id, self._settling.submit).run()
         self._running.remove(endpoint_id)
-        self._changed.set()  # it may have been resumed while its worker was leaving
+        self._changed.set()  # it may have a new URL, or have been resumed meanwhile
 
     def _on_changes(self, changes: Changes) -> None:
         if changes.touch(Endpoint):

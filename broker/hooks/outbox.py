@@ -14,9 +14,8 @@ from sqlalchemy import select
 
 from broker.errors import Problem
 from broker.events import feed
-from broker.hooks import attempts, endpoints, retries
+from broker.hooks import attempts, endpoints, filters, retries
 from broker.hooks.sender import Message, Outcome
-from broker.model import Principal, Scope
 from broker.store.tables import Endpoint, EndpointState
 from broker.store.transaction import Snapshot, Transaction
 
@@ -45,10 +44,9 @@ class Round:
         return self.end if waiting is None else waiting - 1
 
 
-def enabled(db: Snapshot) -> dict[str, str]:
-    """URLs by id."""
-    query = select(Endpoint.id, Endpoint.url).where(Endpoint.state == EndpointState.ENABLED)
-    return dict(db.session.execute(query).all())
+def enabled(db: Snapshot) -> Sequence[str]:
+    query = select(Endpoint.id).where(Endpoint.state == EndpointState.ENABLED)
+    return db.session.scalars(query).all()
 
 
 def next_round(db: Snapshot, endpoint_id: str) -> Round | None:
@@ -61,10 +59,7 @@ def next_round(db: Snapshot, endpoint_id: str) -> Round | None:
         endpoints.require_history(db, endpoint.cursor)
     except Problem as gone:
         return Round(endpoint, end=endpoint.cursor, obstacle=gone.detail)
-    projects = None if endpoint.projects is None else frozenset(endpoint.projects)
-    reader = Principal(endpoint.id, Scope.READ, projects)
-    wanted = feed.EventFilter(types=endpoint.types, source=endpoint.sources)
-    batch = feed.read(db, reader, wanted, endpoint.cursor, ROUND_SIZE)
+    batch = feed.read(db, filters.matches(db, endpoint), endpoint.cursor, ROUND_SIZE)
     messages = [
         Message(e.id, orjson.loads(e.body)["type"], e.revision, e.body) for e in batch.events
     ]
@@ -75,9 +70,12 @@ def settle(tx: Transaction, rounds: Sequence[Round]) -> list[None]:
     for done in rounds:
         if endpoint := tx.session.get(Endpoint, done.endpoint.id):
             attempts.record(tx, endpoint, done.outcomes)
+            if done.outcomes:
+                endpoint.active_at = tx.now
             if endpoint.replays == done.endpoint.replays:
                 endpoint.cursor = done.cursor
-                if endpoint.state is EndpointState.ENABLED:
+                # What an earlier URL answered says nothing of the present one.
+                if endpoint.state is EndpointState.ENABLED and endpoint.url == done.endpoint.url:
                     _judge(tx, endpoint, done)
     return [None] * len(rounds)
 

@@ -27,12 +27,15 @@ class DeliveryWorker:
         self._has_work = asyncio.Event()  # that, or there are new events
         self._revision = 0
 
-    async def run(self, url: str) -> None:
-        """Returns once the endpoint is paused, disabled or deleted."""
+    async def run(self) -> None:
+        """Returns once the endpoint is paused, disabled or deleted, or has another URL."""
         runtime = self._lease.runtime
         with runtime.listening(self._on_changes):
+            if not (due := await self._next_round()):
+                return
+            url = due.endpoint.url
             async with aclosing(Sender(url, runtime.settings.webhooks.allow_networks)) as sender:
-                while due := await self._next_round():
+                while due and due.endpoint.url == url:
                     if not self._lease.is_valid:
                         await asyncio.sleep(RENEW_SECONDS)
                     elif due.wait_seconds:
@@ -42,6 +45,7 @@ class DeliveryWorker:
                         await self._deliver(sender, due)
                     else:
                         await self._has_work.wait()
+                    due = await self._next_round()
 
     async def _next_round(self) -> Round | None:
         self._changed.clear()

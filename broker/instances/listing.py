@@ -1,11 +1,13 @@
 """Finds and lists instances, always within what the caller may see."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic import Field
-from sqlalchemy import ColumnElement, Select, select
+from sqlalchemy import ColumnElement, Select, func, select
 from typing_extensions import TypedDict
 
 from broker.errors import Problem
@@ -20,6 +22,7 @@ Query = TypeVar("Query", bound=Select[*tuple[Any, ...]])
 ORDER = (Instance.project, Instance.zone, Instance.name, Instance.instance_id)
 # At most so many matches are fetched by their refs, and sorted afterwards.
 FEW = 500
+_ROW_BYTES = 100
 
 _SHOWN = {"ref", "source_flag", "read_flags", *views.Instance.__annotations__}
 _SELECT_SHOWN = select(*(column for column in Instance.__table__.c if column.key in _SHOWN))
@@ -114,15 +117,31 @@ def attribute(db: Snapshot, who: Principal, address: Address, path: str) -> str:
 
 
 def page(db: Snapshot, who: Principal, wanted: InstanceListing) -> InstanceList:
+    """It may end short of `limit`, since one VM can have megabytes of attributes."""
     query = wanted.narrow(_SELECT_SHOWN, who)
     if (refs := wanted.candidates(db)) is not None:
         query = query.where(Instance.ref.in_(refs))
     found, more = wanted.cut(queries.records(db, wanted.page(query, *ORDER)))
+    fitting = found[: _how_many_fit(db, [vm.ref for vm in found])]
+    more = more or len(fitting) < len(found)
     return {
         "revision": db.revision,
-        "instances": list(_shown(db, found).values()),
-        "next": queries.cursor_at(found[-1], *ORDER) if more else None,
+        "instances": list(_shown(db, fitting).values()),
+        "next": queries.cursor_at(fitting[-1], *ORDER) if more else None,
     }
+
+
+def sizes(db: Snapshot, refs: Sequence[str]) -> dict[str, int]:
+    """About how much memory each VM's attributes take, without fetching them."""
+    size = func.sum(func.length(Attribute.value) + func.length(Attribute.path) + _ROW_BYTES)
+    query = select(Attribute.ref, size).group_by(Attribute.ref)
+    return dict.fromkeys(refs, 0) | dict(queries.rows_for(db, query, Attribute.ref, refs))
+
+
+def _how_many_fit(db: Snapshot, refs: Sequence[str]) -> int:
+    if len(refs) <= 1:
+        return len(refs)
+    return bisect_left(list(accumulate(sizes(db, refs).values())), queries.PAGE_BYTES) + 1
 
 
 def _shown(db: Snapshot, vms: Sequence[Any]) -> dict[str, views.Instance]:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from contextvars import Context
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -19,7 +20,7 @@ class Batcher(Generic[Item, Result]):
         run: Callable[..., Awaitable[Any]],
         work: Callable[[Any, Sequence[Item]], Sequence[Result]],
     ) -> None:
-        """`run` is such as `Fleet.read`; `work` gives a result for each item."""
+        """`run` is such as `Runtime.read`; `work` gives a result for each item."""
         self._handle = partial(run, work)
         self._queue: list[tuple[Item, asyncio.Future[Result]]] = []
         self._worker: asyncio.Task[None] | None = None
@@ -28,7 +29,8 @@ class Batcher(Generic[Item, Result]):
         future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         self._queue.append((item, future))
         if self._worker is None or self._worker.done():
-            self._worker = asyncio.create_task(self._work())
+            # It works for all, so it must not wait for the turns of the caller who came first.
+            self._worker = asyncio.create_task(self._work(), context=Context())
         return future
 
     async def drain(self) -> None:

@@ -13,7 +13,7 @@ import structlog
 
 from broker.errors import Unavailable
 from broker.runtime.runtime import Runtime
-from broker.store import leases
+from broker.store import leases, source_names
 from broker.store.transaction import Transaction
 
 P = ParamSpec("P")
@@ -112,6 +112,7 @@ class JobRunner:
             self._running[claim.name].lease.until = began + leases.TERM.total_seconds()
 
     def _claim(self, tx: Transaction, handovers: dict[str, dict[str, Any]]) -> list[leases.Claim]:
+        source_names.record(tx)  # before a job of this replica can use a name in an event
         if not self._runtime.database.backend.shared and not self._running:
             leases.release_all(tx)
         elif self._failing:

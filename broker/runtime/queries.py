@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, GetPydanticSchema
+from pydantic_core import core_schema
 from sqlalchemy import ColumnElement, Select, literal, true, tuple_
 from sqlalchemy.orm import InstrumentedAttribute
 
@@ -23,21 +24,61 @@ from broker.store.transaction import Snapshot
 T = TypeVar("T")
 
 MAX_REVISION = 2**63 - 1
+# A page of what guests wrote ends with the item that takes it past this.
+PAGE_BYTES = 2**20
 
-Project = Annotated[str, StringConstraints(pattern=f"^{PROJECT_PATTERN}$")]
-Name = Annotated[str, StringConstraints(pattern=f"^{NAME_PATTERN}$")]
-InstanceId = Annotated[str, StringConstraints(pattern=f"^{INSTANCE_ID_PATTERN}$")]
-Handle = Annotated[str, StringConstraints(pattern=f"^({NAME_PATTERN}|{INSTANCE_ID_PATTERN})$")]
-MinionId = Annotated[str, StringConstraints(pattern=f"^{MINION_ID_PATTERN}$")]
-Text = Annotated[str, StringConstraints(pattern=r"^[^\x00-\x1f\x7f]{1,256}$")]
-Label = Annotated[str, StringConstraints(pattern=r"^[^=\x00-\x20]{1,63}=[^=\x00-\x20]{0,63}$")]
+
+def shaped(pattern: str, words: str, example: str) -> GetPydanticSchema:
+    """Text that must match a pattern. Anything else is refused in words."""
+    text = core_schema.str_schema(
+        pattern=f"^{pattern}$", metadata={"pydantic_js_updates": {"examples": [example]}}
+    )
+    schema = core_schema.custom_error_schema(
+        text, "form", custom_error_message=f"It must be {words}"
+    )
+    return GetPydanticSchema(lambda *_: schema.copy())
+
+
+_VM_NAME = "up to 63 lower-case letters, digits and dashes, starting with a letter"
+
+Project = Annotated[str, shaped(PROJECT_PATTERN, "a project's id, such as acme-prod", "acme-prod")]
+Name = Annotated[str, shaped(NAME_PATTERN, _VM_NAME, "web-1")]
+InstanceId = Annotated[str, shaped(INSTANCE_ID_PATTERN, "up to 20 digits", "8123456789012345678")]
+Handle = Annotated[
+    str,
+    shaped(f"({NAME_PATTERN}|{INSTANCE_ID_PATTERN})", f"an instance id, or {_VM_NAME}", "web-1"),
+]
+MinionId = Annotated[
+    str,
+    shaped(
+        MINION_ID_PATTERN,
+        "up to 253 letters, digits, dots, dashes and underscores, starting with a letter or digit",
+        "web-1.europe-west1-c.c.acme-prod.internal",
+    ),
+]
+Text = Annotated[
+    str, shaped(r"[^\x00-\x1f\x7f]{1,256}", "one line of 1 to 256 characters", "acme-prod")
+]
+Note = Annotated[
+    str,
+    shaped(r"[^\x00-\x08\x0b\x0c\x0e-\x1f\x7f]*", "text with no control characters", "Ticket 4711"),
+    Field(max_length=2000),
+]
+Label = Annotated[
+    str,
+    shaped(r"[^=\x00-\x20]{1,63}=[^=\x00-\x20]{0,63}", "KEY=VALUE, with no spaces", "role=web"),
+]
 Revision = Annotated[int, Field(ge=0, le=MAX_REVISION)]
 Time = Annotated[
     str, Field(json_schema_extra={"format": "date-time"}, examples=["2027-01-02T10:00:00.123456Z"])
 ]
 Fingerprint = Annotated[
     str,
-    StringConstraints(pattern=r"^[0-9a-f]{2}(:[0-9a-f]{2}){31}$"),
+    shaped(
+        "[0-9a-f]{2}(:[0-9a-f]{2}){31}",
+        "32 pairs of hex digits with colons between, as `salt-key -f` prints it",
+        ":".join(["5c", "1f"] * 16),
+    ),
     BeforeValidator(lambda typed: typed.strip().lower() if isinstance(typed, str) else typed),
 ]
 
@@ -49,11 +90,18 @@ class Request(BaseModel):
     )
 
 
+class Noted(Request):
+    note: Note | None = None
+    """Why. It is kept in the event."""
+
+
 class Paging(Request):
     limit: int | None = Field(None, ge=1, le=100_000)
     """Without it, the whole list."""
     cursor: str | None = Field(None, max_length=2048)
     """The last page's `next`."""
+    paged: bool = False
+    """Let the broker end the page, at 1,000 items or about 1 MiB of what guests published."""
 
     def page(
         self, query: Select[*tuple[Any, ...]], *order: InstrumentedAttribute[str]

@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, suppress
+from functools import partial
 from typing import Concatenate, ParamSpec, TypeVar
 
 import structlog
@@ -12,6 +13,7 @@ import structlog
 from broker.errors import Unavailable
 from broker.runtime import changes
 from broker.runtime.changes import Changes
+from broker.runtime.turns import Turns
 from broker.store.database import Database, unavailable
 from broker.store.engines import READERS
 from broker.store.transaction import Snapshot, Transaction
@@ -41,6 +43,7 @@ class Runtime:
         self._listeners: list[Callable[[Changes], None]] = []
         self._looking = asyncio.Lock()
         self._advanced = asyncio.Event()
+        self._turns = Turns()
         self._readers = ThreadPoolExecutor(READERS, "reader")
         self._writer = ThreadPoolExecutor(1, "writer")
         # Its own thread, so that no slow query delays the listeners.
@@ -49,14 +52,15 @@ class Runtime:
     async def read(
         self, query: Callable[Concatenate[Snapshot, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> R:
-        return await self._outcome(_run(self._readers, self.database.read, query, *args, **kwargs))
+        reading = partial(_run, self._readers, self.database.read, query, *args, **kwargs)
+        return await self._in_turn(reading)
 
     async def write(
         self, change: Callable[Concatenate[Transaction, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> R:
         """Returns once the change is committed, and this process's listeners know of it."""
-        writing = _run(self._writer, self.database.write, change, *args, **kwargs)
-        result = await self._outcome(writing)
+        writing = partial(_run, self._writer, self.database.write, change, *args, **kwargs)
+        result: R = await self._in_turn(writing)
         with suppress(Unavailable):
             await self.catch_up()
         return result
@@ -117,13 +121,27 @@ class Runtime:
             for threads in (self._readers, self._writer, self._follower):
                 threads.shutdown(cancel_futures=True)
 
+    async def _in_turn(self, start: Callable[[], asyncio.Future[R]]) -> R:
+        turn = self._turns.of_this_caller()
+        if turn is None:
+            return await self._outcome(start())
+        must_wait = turn.locked()
+        async with turn:
+            if must_wait:
+                self._require_answers()  # or each in the queue would wait out the silence anew
+            return await self._outcome(start())
+
+    def _require_answers(self) -> None:
+        if time.monotonic() - self._looked_at > SILENT_SECONDS:
+            raise unavailable("it does not answer")
+
     async def _outcome(self, work: asyncio.Future[R]) -> R:
         """Slow work may take its time, for as long as the database answers the follower."""
         try:
             while not work.done():
                 await asyncio.wait([work], timeout=SILENT_SECONDS)
-                if not work.done() and time.monotonic() - self._looked_at > SILENT_SECONDS:
-                    raise unavailable("it does not answer")
+                if not work.done():
+                    self._require_answers()
             return work.result()
         finally:
             work.cancel()

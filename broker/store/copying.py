@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, Row, Table, delete, exc, insert, select
 
 from broker.errors import CannotStart, Problem
+from broker.store import restores
 from broker.store.database import Database, cause
 from broker.store.tables import Head, metadata
 
@@ -26,10 +27,10 @@ class _Tally(NamedTuple):
 def copy(source: Database, target: Database) -> dict[str, int]:
     """Returns the rows by table. A served file is refused: its later changes would be lost."""
     with source.backend.serving("Stop it first, or copy a backup."):
-        return copy_snapshot(source, target)
+        return copy_snapshot(source, target, moving=True)
 
 
-def copy_snapshot(source: Database, target: Database) -> dict[str, int]:
+def copy_snapshot(source: Database, target: Database, *, moving: bool = False) -> dict[str, int]:
     """All or nothing: the target commits only once it reads back what the source gave."""
     try:
         with source.read() as db, target.write() as tx:
@@ -40,6 +41,9 @@ def copy_snapshot(source: Database, target: Database) -> dict[str, int]:
                 )
             writer.execute(delete(Head))
             rows = {t.name: _copy_table(t, reader, writer) for t in metadata.sorted_tables}
+            takes_over = moving and not source.is_copy(db)
+            home = target.backend.identity(writer) if takes_over else restores.NOWHERE
+            restores.set_home(writer, home)
             target.backend.after_loading(writer)
             return rows
     except (Problem, exc.DBAPIError) as error:

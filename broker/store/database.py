@@ -15,7 +15,7 @@ from sqlalchemy.orm import Session
 
 from broker.config import Settings
 from broker.errors import CannotStart, Problem, Unavailable
-from broker.store import engines
+from broker.store import engines, restores
 from broker.store.tables import Head
 from broker.store.transaction import Snapshot, Transaction
 
@@ -51,6 +51,11 @@ class Database:
             if not (self.backend.is_whole(connection) and connection.scalar(select(Head.id))):
                 raise self._damaged("it fails its integrity check")
 
+    def is_copy(self, db: Snapshot) -> bool:
+        """Whether it is a backup, or was restored and has not been written to since."""
+        home = db.session.scalar(select(Head.home))
+        return home != self.backend.identity(db.session.connection())
+
     @contextmanager
     def read(self) -> Iterator[Snapshot]:
         with self._connection() as connection:
@@ -61,12 +66,13 @@ class Database:
     @contextmanager
     def write(self) -> Iterator[Transaction]:
         with self._connection() as connection:
-            revision, change_serial, now = self.backend.begin_write(connection)
+            head = self.backend.begin_write(connection)
             with Session(connection) as session:
                 # Replicas agree on the database's time, not on their own.
-                tx = Transaction(
-                    session, self.settings, now or self.clock(), revision, change_serial
-                )
+                now = head.now or self.clock()
+                tx = Transaction(session, self.settings, now, head.revision, head.change_serial)
+                if head.home != head.identity:
+                    restores.skip_ahead(tx, head.identity)
                 yield tx
                 session.flush()
                 if tx.finish():
@@ -120,6 +126,11 @@ class Database:
             if found != known[0]:
                 config.attributes["connection"] = connection
                 command.upgrade(config, "head")
+                if not connection.scalar(select(Head.home)):  # new, or from before format 0003
+                    here = self.backend.identity(connection)
+                    restores.set_home(
+                        connection, restores.NOWHERE if self.backend.was_backup else here
+                    )
                 connection.commit()
 
 

@@ -25,12 +25,16 @@ class Lock(NamedTuple):
 
     revision: int
     change_serial: int
+    home: str
+    identity: str
     now: datetime | None
 
 
 class Backend:
     # Whether other replicas may be serving from the same database.
     shared: bool
+    # Whether it was found as `broker db backup` leaves a file.
+    was_backup = False
 
     def __init__(self, url: URL, **options: Any) -> None:
         self.name = url.set(drivername=url.get_backend_name(), query={}).render_as_string()
@@ -51,6 +55,10 @@ class Backend:
 
     def begin_migration(self, connection: Connection) -> None:
         """Replicas that start together take turns here."""
+        raise NotImplementedError
+
+    def identity(self, connection: Connection) -> str:
+        """Stays the same for one database, and differs for a copy of it."""
         raise NotImplementedError
 
     def is_whole(self, connection: Connection) -> bool:
@@ -86,12 +94,14 @@ class Sqlite(Backend):
         if self.path.is_file() and self.path.stat().st_mode & 0o077:
             with suppress(OSError):  # it may be another user's, or on a read-only disk
                 self.path.chmod(0o600)
+        self._inode = self.path.stat().st_ino if self.path.exists() else None
         url = url.set(drivername="sqlite")
         super().__init__(url, connect_args={"timeout": 30, "isolation_level": None})
         event.listen(self.engine, "connect", self._configure)
 
-    @staticmethod
-    def _configure(connection: SqliteConnection, _: object) -> None:
+    def _configure(self, connection: SqliteConnection, _: object) -> None:
+        if connection.execute("PRAGMA journal_mode").fetchone() != ("wal",):
+            self.was_backup = connection.execute("PRAGMA page_count").fetchone() != (0,)
         for pragma in (
             "journal_mode = WAL",
             "synchronous = FULL",
@@ -105,10 +115,12 @@ class Sqlite(Backend):
 
     def begin_write(self, connection: Connection) -> Lock:
         connection.exec_driver_sql("BEGIN IMMEDIATE")
-        revision, change_serial = connection.execute(
-            select(Head.revision, Head.change_serial)
-        ).one()
-        return Lock(revision, change_serial, None)
+        head = select(Head.revision, Head.change_serial, Head.home)
+        revision, change_serial, home = connection.execute(head).one()
+        return Lock(revision, change_serial, home, self.identity(connection), None)
+
+    def identity(self, connection: Connection) -> str:
+        return f"file {self._inode}"
 
     def begin_migration(self, connection: Connection) -> None:
         connection.exec_driver_sql("BEGIN IMMEDIATE")
@@ -146,6 +158,14 @@ class Postgres(Backend):
         " AND mode = 'ExclusiveLock' AND granted AND wait_event_type = 'Client'"
         " AND state_change < clock_timestamp() - interval '3 seconds'"
     )
+    # Loading a dump makes a new table. A recovery or a failover begins a new timeline.
+    _IDENTITY = (
+        "'table ' || CAST(CAST('head' AS regclass) AS oid)"
+        " || ' on timeline ' || left(pg_walfile_name(pg_current_wal_lsn()), 8)"
+    )
+    _READ_HEAD = text(
+        f"SELECT revision, change_serial, home, {_IDENTITY}, clock_timestamp() FROM head"
+    )
     _LOCK_NOT_AVAILABLE = "55P03"
     _LOCK_ATTEMPTS = 20
 
@@ -169,9 +189,11 @@ class Postgres(Backend):
                     raise
                 connection.rollback()
                 connection.execute(self._EVICT_FROZEN_WRITER)
-        head = text("SELECT revision, change_serial, clock_timestamp() FROM head")
-        revision, change_serial, now = connection.execute(head).one()
-        return Lock(revision, change_serial, now.astimezone(UTC))
+        revision, change_serial, home, identity, now = connection.execute(self._READ_HEAD).one()
+        return Lock(revision, change_serial, home, identity, now.astimezone(UTC))
+
+    def identity(self, connection: Connection) -> str:
+        return str(connection.scalar(text(f"SELECT {self._IDENTITY}")))
 
     def begin_migration(self, connection: Connection) -> None:
         connection.execute(text("SELECT pg_advisory_xact_lock(hashtext('broker migration'))"))

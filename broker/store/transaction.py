@@ -16,6 +16,8 @@ from broker.config import Settings
 from broker.store.columns import Base
 from broker.store.tables import Change, Event, Head, Instance
 
+_NAMES_OF_A_VM = ("name", "minion_id", "instance_id")
+
 
 def iso(time: datetime) -> str:
     """Fixed in width, so that times also sort as text."""
@@ -70,12 +72,22 @@ class Transaction(Snapshot):
         data: Mapping[str, object],
         ref: str | None = None,
         actor: str | None = None,
+        note: str | None = None,
     ) -> None:
         self.revision += 1
         event = {"id": uuid.uuid4().hex, "revision": self.revision, "type": kind}
-        body = orjson.dumps({**event, "timestamp": iso(self.now), "actor": actor, "data": data})
-        where = {"project": data["project"], "source": data["source"], "ref": ref}
-        self._events.append({**event, **where, "timestamp": self.now, "body": body})
+        body = {**event, "timestamp": iso(self.now), "actor": actor, "note": note, "data": data}
+        self._events.append(
+            {
+                **event,
+                **{field: data.get(field) or "" for field in ("project", "source")},
+                **{field: data.get(field) if ref else None for field in _NAMES_OF_A_VM},
+                "ref": ref,
+                "actor": actor,
+                "timestamp": self.now,
+                "body": orjson.dumps(body),
+            }
+        )
 
     def finish(self) -> bool:
         """Write the events, and the record of what changed. Returns whether anything did."""

@@ -1,5 +1,7 @@
 """The format of release 0.3."""
 
+import json
+
 import sqlalchemy as sa
 from alembic import op
 
@@ -13,6 +15,10 @@ def upgrade() -> None:
     _index_for_the_dashboard()
     _give_conflicts_a_table()
     _store_joins_and_highstates()
+    _notice_restores()
+    _remember_source_names()
+    _notice_stalled_endpoints()
+    _make_events_searchable()
 
 
 def _rename_columns() -> None:
@@ -126,3 +132,55 @@ def _store_joins_and_highstates() -> None:
     ]
     if ready:
         db.execute(sa.text("UPDATE instances SET ready = TRUE WHERE ref = :ref"), ready)
+
+
+def _notice_restores() -> None:
+    op.add_column("head", sa.Column("home", _text(), nullable=False, server_default=""))
+
+
+def _remember_source_names() -> None:
+    op.create_table(
+        "source_names",
+        sa.Column("name", _text(), nullable=False),
+        sa.Column("project", _text(), nullable=False),
+        sa.Column("labels", sa.JSON, nullable=False),
+        sa.PrimaryKeyConstraint("name", name="source_names_pk"),
+    )
+
+
+def _notice_stalled_endpoints() -> None:
+    op.add_column("endpoints", sa.Column("active_at", sa.DateTime))
+
+
+def _make_events_searchable() -> None:
+    of_vm = ("name", "minion_id", "instance_id")
+    for column in (*of_vm, "actor"):
+        op.add_column("events", sa.Column(column, _text()))
+    # In Python, since PostgreSQL's JSON refuses the NUL that a guest's value may hold.
+    connection, after = op.get_bind(), 0
+    some = sa.text(
+        "SELECT revision, body FROM events WHERE revision > :after ORDER BY 1 LIMIT 1000"
+    )
+    fill = sa.text(
+        "UPDATE events SET name = :name, minion_id = :minion_id, instance_id = :instance_id,"
+        " actor = :actor WHERE revision = :revision"
+    )
+    while rows := connection.execute(some, {"after": after}).all():
+        events = {revision: json.loads(body) for revision, body in rows}
+        values = [
+            {"revision": revision, "actor": event["actor"]}
+            | {column: event["data"].get(column) for column in of_vm}
+            for revision, event in events.items()
+        ]
+        connection.execute(fill, values)
+        after = max(events)
+    for column in of_vm:
+        op.create_index(f"events_by_{column}_revision", "events", [column, "revision"])
+    has_actor = sa.text("actor IS NOT NULL")
+    op.create_index(
+        "events_by_actor",
+        "events",
+        ["actor", "revision"],
+        sqlite_where=has_actor,
+        postgresql_where=has_actor,
+    )

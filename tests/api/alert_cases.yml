@@ -67,6 +67,7 @@ tests:
       - {series: 'broker_master_conflicts{master="m"}', values: 2x90}
       - {series: 'broker_webhook_lag_seconds{webhook="slow"}', values: 0+60x90}
       - {series: 'broker_webhook_state{webhook="slow", state="enabled"}', values: 1x90}
+      - {series: 'broker_webhook_degraded{webhook="lost"}', values: 1x90}
       - {series: 'broker_webhook_state{webhook="gone", state="disabled"}', values: 1x90}
     promql_expr_test:
       - expr: count by (alertname, source, master, webhook) (ALERTS{alertstate="firing"})
@@ -87,4 +88,5 @@ tests:
           - {labels: '{alertname="BrokerMasterStuck", master="broken"}', value: 1}
           - {labels: '{alertname="BrokerMasterConflicts", master="m"}', value: 1}
           - {labels: '{alertname="BrokerWebhookBehind", webhook="slow"}', value: 1}
+          - {labels: '{alertname="BrokerWebhookDegraded", webhook="lost"}', value: 1}
           - {labels: '{alertname="BrokerWebhookDisabled", webhook="gone"}', value: 1}

@@ -2,12 +2,10 @@
 
 import http.client
 import json
-import re
 import resource
 from contextlib import ExitStack, closing
 from datetime import UTC, datetime, timedelta
 from itertools import repeat
-from pathlib import Path
 
 import pytest
 
@@ -15,14 +13,9 @@ from broker.auth import tokens
 from broker.keys import listing
 from broker.store.database import Database
 from tests.support.broker import KEY, STATUS, eventually, new_key, on_both_databases
+from tests.support.memory import MIB, peak_memory
 
-MIB = 2**20
 MOST_WAITS = 10_000
-
-
-def peak_memory(broker):
-    status = Path(f"/proc/{broker.process.pid}/status").read_text()
-    return int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) * 1024
 
 
 @pytest.fixture

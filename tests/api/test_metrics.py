@@ -72,7 +72,9 @@ def test_the_figures_follow_the_fleet(broker, boot, cloud, start_receiver):
         ("master_problem", "salt-1"): 0,
         ("webhook_state", "enabled", hook.id): 1,
         ("webhook_failures", hook.id): 1,
-        ("webhook_lag_revisions", hook.id): len(broker.events()),
+        ("webhook_lag_revisions", hook.id): sum(
+            event["type"] != "webhook.changed" for event in broker.events()
+        ),
     }
     assert {series: seen[series] for series in expected} == expected
     assert 0 < seen["webhook_lag_seconds", hook.id] < 100

@@ -107,7 +107,17 @@ def test_a_private_certificate_needs_its_ca_file(cli, start_broker, monkeypatch,
 
 
 @pytest.mark.parametrize(
-    "name", ["URL", "TOKEN", "TOKEN_FILE", "AUDIENCE", "CA_FILE", "ALLOW_PLAIN_HTTP"]
+    "name",
+    [
+        "URL",
+        "TOKEN",
+        "TOKEN_FILE",
+        "AUDIENCE",
+        "CA_FILE",
+        "ALLOW_PLAIN_HTTP",
+        "IAP_TOKEN",
+        "IAP_CLIENT_ID",
+    ],
 )
 def test_a_clients_variable_is_not_taken_for_a_misspelt_setting(name, monkeypatch):
     before = config.load()

@@ -19,8 +19,9 @@ from tests.support.receiver import LOOPBACK, answer, emit, hang
 
 @on_both_databases
 def test_a_vms_life_arrives_signed_and_as_the_feed_has_it(broker, receiver, boot, cloud):
-    [earlier] = emit(broker)
+    emit(broker)
     hook = Hook(broker, receiver.url)
+    earlier = len(broker.events())
     vm = boot(attributes={KEY: new_key(), "app/motd": "<b>\x1b[2J\r\nżółć"})
     broker.await_key(vm, "approved")
     cloud.delete(vm)
@@ -78,12 +79,12 @@ def test_nothing_is_lost_with_the_receiver_down_and_the_broker_killed(
     broker.await_key(vm, "revoked")
     receiver.start()
 
-    expected = broker.events()
+    expected = [event for event in broker.events() if event["type"] != "webhook.changed"]
     hook.until(cursor=expected[-1]["revision"])
     events = [delivery.verify(hook.secret) for delivery in receiver.deliveries]
     assert events[:11] == expected[:11]
-    assert events[11]["revision"] <= 11
-    assert events[11:] == expected[events[11]["revision"] - 1 :]
+    assert events[11] in expected[:11]
+    assert events[11:] == expected[expected.index(events[11]) :]
     log = broker.log.read_text()
     assert "webhook failing" in log
     assert "hunter2" not in log
@@ -93,23 +94,23 @@ def test_nothing_is_lost_with_the_receiver_down_and_the_broker_killed(
 def test_a_restart_repeats_nothing_that_was_taken(broker, start_receiver):
     receiver = start_receiver(answer(204), answer(204), hang)
     hook = Hook(broker, receiver.url)
-    emit(broker, 4)
+    a, b, c, d = emit(broker, 4)
     receiver.await_deliveries(3)
     broker.restart()
-    hook.until(cursor=4)
-    assert receiver.revisions == [1, 2, 3, 3, 4]
+    hook.until(cursor=d)
+    assert receiver.revisions == [a, b, c, c, d]
 
 
 @pytest.mark.parametrize("backend", ["postgresql"])
 def test_replicas_send_each_event_once_and_take_over(start_broker, receiver):
     first, second = start_broker(webhooks=LOOPBACK), start_broker(webhooks=LOOPBACK)
     hook = Hook(second, receiver.url)
-    emit(second, 5)
-    hook.until(cursor=5)
+    before = emit(second, 5)
+    hook.until(cursor=before[-1])
     first.stop()
-    emit(second, 5)
-    hook.until(cursor=10)
-    assert receiver.revisions == list(range(1, 11))
+    after = emit(second, 5)
+    hook.until(cursor=after[-1])
+    assert receiver.revisions == before + after
 
 
 @pytest.mark.slow
@@ -118,7 +119,7 @@ def test_delivery_goes_on_after_the_database_was_down(broker, start_receiver, po
     down = threading.Event()
     receiver = start_receiver(lambda handler: down.wait(30) and answer(204)(handler))
     hook = Hook(broker, receiver.url)
-    emit(broker, 3)
+    before = emit(broker, 3)
     receiver.await_deliveries(1)
     postgres.stop()
     try:
@@ -127,22 +128,22 @@ def test_delivery_goes_on_after_the_database_was_down(broker, start_receiver, po
         eventually(lambda: broker.http.get("/readyz").status_code == 503)
     finally:
         postgres.start()
-    emit(broker)
-    hook.until(cursor=4)
-    assert list(dict.fromkeys(receiver.revisions)) == [1, 2, 3, 4]
+    [after] = emit(broker)
+    hook.until(cursor=after)
+    assert list(dict.fromkeys(receiver.revisions)) == [*before, after]
 
 
 @on_both_databases
 def test_a_failed_event_is_retried_before_any_later_one(broker, start_receiver):
     receiver = start_receiver(answer(200), answer(500))
     hook = Hook(broker, receiver.url)
-    emit(broker, 3)
+    a, b, c = emit(broker, 3)
 
-    view = hook.until(cursor=3)
-    assert receiver.revisions == [1, 2, 2, 3]
+    view = hook.until(cursor=c)
+    assert receiver.revisions == [a, b, b, c]
     assert (view["failures"], view["problem"], view["retry_at"]) == (0, None, None)
     log = [(a["revision"], a["status"], a["ok"]) for a in hook.attempts()]
-    assert log == [(3, 204, True), (2, 204, True), (2, 500, False), (1, 200, True)]
+    assert log == [(c, 204, True), (b, 204, True), (b, 500, False), (a, 200, True)]
     assert [a["error"] for a in hook.attempts(failed=True)] == ["The receiver answered 500."]
 
 
@@ -156,7 +157,7 @@ def test_retry_after_is_heeded_until_an_operator_resumes(broker, start_receiver)
         assert retry_at.timestamp() - time.time() == pytest.approx(seconds, abs=120)
         assert receiver.revisions == [revision]
         hook.do("resume")
-        hook.until(cursor=revision)
+        hook.until(lag=0)
 
 
 @given(st.integers(1, 10**6))
@@ -168,14 +169,14 @@ def test_retries_back_off_from_a_second_to_five_minutes(failures):
 def test_410_disables_and_resuming_goes_on_where_it_stopped(broker, start_receiver):
     receiver = start_receiver(answer(204), answer(410))
     hook = Hook(broker, receiver.url)
-    emit(broker, 3)
+    a, b, c = emit(broker, 3)
     view = hook.until(state="disabled")
-    assert (view["cursor"], view["lag"]) == (1, 2)
+    assert (view["cursor"], view["lag"]) == (a, 2)
     assert "410" in view["problem"]
 
     hook.do("resume")
-    hook.until(cursor=3, state="enabled", problem=None)
-    assert receiver.revisions == [1, 2, 2, 3]
+    hook.until(lag=0, state="enabled", problem=None)
+    assert receiver.revisions == [a, b, b, c]
 
 
 def test_three_days_of_failure_disable_an_endpoint(broker, start_receiver):
@@ -194,9 +195,9 @@ def test_a_hanging_endpoint_holds_up_no_other(broker, start_receiver):
     healthy = Hook(broker, start_receiver().url)
     emit(broker)
     stuck.await_deliveries(12)
-    emit(broker, 20)
-    healthy.until(cursor=21)
+    healthy.until(cursor=emit(broker, 20)[-1], health="ok")
     assert [hook.attempts() for hook in hanging] == [[]] * 12
+    assert "not answered" in hanging[0].until(health="stalled")["problem"]
 
 
 @on_both_databases
@@ -204,23 +205,23 @@ def test_a_replay_wins_over_a_delivery_under_way(broker, start_receiver):
     replayed = threading.Event()
     receiver = start_receiver(answer(204), lambda h: replayed.wait(30) and answer(204)(h))
     hook = Hook(broker, receiver.url)
-    emit(broker, 3)
+    a, b, c = emit(broker, 3)
     receiver.await_deliveries(2)
     hook.do("replay", after=0)
     replayed.set()
-    hook.until(cursor=3)
-    assert receiver.revisions == [1, 2, 1, 2, 3]
+    hook.until(lag=0)
+    assert receiver.revisions == [a, b, a, b, c]
 
 
 def test_a_gap_in_the_history_disables_rather_than_skips(broker, start_receiver):
     receiver = start_receiver(answer(503, retry_after=600))
     hook = Hook(broker, receiver.url)
-    emit(broker, 3)
+    a, b, _ = emit(broker, 3)
     hook.until(failures=1)
-    prune(broker, 2)
+    prune(broker, b)
     hook.backdate(retry_at=None)
-    assert "can't go on from 0" in hook.until(state="disabled", cursor=0)["problem"]
-    assert receiver.revisions == [1]
+    assert f"can't go on from {a - 1}" in hook.until(state="disabled", cursor=a - 1)["problem"]
+    assert receiver.revisions == [a]
 
 
 def test_both_secrets_sign_for_a_day_after_rotation(broker, receiver):
@@ -232,10 +233,10 @@ def test_both_secrets_sign_for_a_day_after_rotation(broker, receiver):
     [during] = receiver.await_deliveries(1)
     assert during.verify(hook.secret) == during.verify(rotated["secret"])
 
-    hook.until(cursor=1)
+    hook.until(lag=0)
     hook.backdate(old_secret_until=datetime.now(UTC))
-    emit(broker)
+    [last] = emit(broker)
     _, after = receiver.await_deliveries(2)
-    assert after.verify(rotated["secret"])["revision"] == 2
+    assert after.verify(rotated["secret"])["revision"] == last
     with pytest.raises(WebhookVerificationError):
         after.verify(hook.secret)

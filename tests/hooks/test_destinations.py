@@ -115,7 +115,7 @@ def test_a_name_is_checked_again_when_it_is_dialled(start_broker, receiver, dns)
     assert receiver.connections == []
 
     broker.restart(webhooks={"allow_networks": ["127.0.0.1/32"]})
-    hook.until(cursor=1)
+    hook.until(lag=0)
     assert receiver.deliveries[0].headers["host"] == f"hooks.test:{receiver.port}"
 
 

@@ -23,7 +23,7 @@ def test_an_answer_that_never_ends_times_out(broker, start_receiver, monkeypatch
     hooks = [Hook(broker, start_receiver(reply).url) for reply in (hang, dripping, stalling)]
     emit(broker)
     for hook in hooks:
-        hook.until(cursor=1)
+        hook.until(lag=0)
         assert "No answer within 0.5 s" in hook.attempts()[-1]["error"]
 
 

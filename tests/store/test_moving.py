@@ -20,6 +20,7 @@ from soak.churn import Churn, repeating
 from tests.store.samples import WEBHOOKS, populate
 from tests.support import salt
 from tests.support.broker import COMMAND, KEY, eventually, on_both_databases
+from tests.support.receiver import emit
 
 LISTS = ("/v1/keys?state=all", "/v1/events", "/v1/tokens", "/v1/webhooks")
 
@@ -102,8 +103,15 @@ def test_everything_survives_a_move_a_backup_and_a_restore(start_broker, cloud, 
             assert copy(saved, newer) == rows
     assert rows.keys() == tables.metadata.tables.keys()
     assert [table for table, copied in rows.items() if not copied] in ([], ["asks"])
-    broker.restart(database=restored)
+    broker.restart(database=moved)
     assert [broker.http.get(path).json() for path in LISTS] == before
+
+    broker.restart(database=restored)
+    emit(broker)
+    keys, events, *_ = before
+    assert broker.keys() == keys["keys"]
+    assert broker.events()[:-2] == events["events"]
+    assert broker.get("/v1/tokens") in before
 
 
 def test_a_running_engine_carries_on_after_the_move(broker, boot, postgres):

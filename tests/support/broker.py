@@ -113,9 +113,10 @@ class Broker:
         return Database(config.Settings(**self.settings))
 
     def create_token(self, name, scope, **limits):
+        """With no event, so that the feed holds only what a test makes happen."""
         with self.open_database() as database, database.write() as tx:
             new = tokens.NewToken(name=name, scope=scope, **limits)
-            return tokens.create(tx, tokens.OWNER, new)
+            return tokens.add(tx, tokens.OWNER, new)[0]
 
     def client(self, token):
         headers = {"Authorization": f"Bearer {token}"}

@@ -4,9 +4,9 @@ from typing import Annotated, Self
 
 from fastapi import Path, Query, Request, Response
 from fastapi.responses import PlainTextResponse
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
-from broker.api import problems, routing
+from broker.api import lists, problems, routing
 from broker.api.auth import Reader
 from broker.api.routing import INSTANCE, AddressInPath, Json, TheRuntime
 from broker.instances import listing, views, why
@@ -17,6 +17,12 @@ router = routing.router("Instances")
 
 
 class Refresh(queries.Request):
+    model_config = ConfigDict(
+        json_schema_extra={
+            "examples": [{"project": "acme-prod", "zone": "europe-west1-c", "name": "web-1"}]
+        }
+    )
+
     minion_id: str | None = Field(None, max_length=253)
     """Counts only for a listed VM with no pinned key."""
     project: queries.Project | None = None
@@ -39,10 +45,10 @@ async def get_instance(runtime: TheRuntime, who: Reader, address: AddressInPath)
 
 @router.get("/instances", response_model=listing.InstanceList)
 async def list_instances(
-    runtime: TheRuntime, who: Reader, wanted: Annotated[listing.InstanceListing, Query()]
+    request: Request, who: Reader, wanted: Annotated[listing.InstanceListing, Query()]
 ) -> Response:
     """The VMs that exist."""
-    return Json(await runtime.read(routing.render_list, listing.page, who, wanted, "instances"))
+    return await lists.answer(request, listing.page, who, wanted, "instances")
 
 
 @router.get(INSTANCE + "/attributes/{namespace}/{key}", response_class=PlainTextResponse)

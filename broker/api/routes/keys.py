@@ -2,11 +2,11 @@
 
 from typing import Annotated
 
-from fastapi import Query, Response
+from fastapi import Query, Request, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from broker.api import problems, routing
+from broker.api import lists, problems, routing
 from broker.api.auth import Approver, Reader
 from broker.api.routing import INSTANCE, AddressInPath, Json, TheRuntime
 from broker.keys import actions, adoption, listing, views
@@ -47,10 +47,10 @@ class Comparisons(TypedDict):
 
 @router.get("/keys", response_model=listing.KeyList)
 async def list_keys(
-    runtime: TheRuntime, who: Reader, wanted: Annotated[listing.KeyListing, Query()]
+    request: Request, who: Reader, wanted: Annotated[listing.KeyListing, Query()]
 ) -> Response:
     """Approved keys, unless `state` says otherwise."""
-    return Json(await runtime.read(routing.render_list, listing.page, who, wanted, "keys"))
+    return await lists.answer(request, listing.page, who, wanted, "keys")
 
 
 @router.post(

@@ -2,20 +2,26 @@
 
 from typing import Annotated
 
-from fastapi import Path, Response
+from fastapi import Query, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
 from broker.api import problems, routing
 from broker.api.auth import Admin
-from broker.api.routing import Json, NoFilters, TheRuntime
+from broker.api.routing import Json, NoFilters, Note, TheRuntime
 from broker.auth import tokens
+from broker.runtime import queries
 
 router = routing.router("Tokens")
 
 
 class Tokens(TypedDict):
     tokens: list[tokens.TokenView]
+
+
+class WhichToken(queries.Request):
+    id: queries.Text | None = None
+    """From the list. With it, a newer token of the same name is left alone."""
 
 
 class Created(TypedDict):
@@ -40,9 +46,17 @@ async def create_token(runtime: TheRuntime, who: Admin, new: tokens.NewToken) ->
     return Json({"name": new.name, "token": await runtime.write(tokens.create, who, new)}, 201)
 
 
-@router.delete("/tokens/{name}", status_code=204)
+@router.delete(
+    "/tokens/{name}",
+    status_code=204,
+    responses=problems.documented({409: "The token of that name has another `id`"}),
+)
 async def revoke_token(
-    runtime: TheRuntime, who: Admin, name: Annotated[str, Path(pattern=tokens.NAME_PATTERN)]
+    runtime: TheRuntime,
+    who: Admin,
+    name: tokens.Name,
+    which: Annotated[WhichToken, Query()],
+    note: Note,
 ) -> None:
     """It fails on every replica within a second. Scope `admin`."""
-    await runtime.write(tokens.revoke, who, name)
+    await runtime.write(tokens.revoke, who, name, which.id, note)

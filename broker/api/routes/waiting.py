@@ -1,12 +1,13 @@
 """The routes that hold a request open: waits, and the event feed."""
 
+from functools import partial
 from typing import Annotated
 
 import orjson
 from fastapi import Query, Request, Response
 from typing_extensions import TypedDict
 
-from broker.api import problems, routing
+from broker.api import lists, problems, routing
 from broker.api.auth import Reader
 from broker.api.routing import Json, TheRuntime
 from broker.events import feed
@@ -15,6 +16,8 @@ from broker.waits.request import WaitRequest
 from broker.waits.result import Ready
 
 router = routing.router("Waiting")
+
+JSON_LINES = "application/jsonl"
 
 
 class Feed(TypedDict):
@@ -43,7 +46,7 @@ async def wait(request: Request, who: Reader, wanted: Annotated[WaitRequest, Que
 @router.get(
     "/events",
     response_model=Feed,
-    responses=problems.documented({410: "`after` is older than the history kept, or ahead of it"}),
+    responses=problems.documented({410: "`after` is not in the history that is kept"}),
 )
 async def follow_events(
     request: Request, runtime: TheRuntime, who: Reader, wanted: Annotated[feed.FeedRequest, Query()]
@@ -53,3 +56,19 @@ async def follow_events(
     return Json(
         {"revision": batch.revision, "events": [orjson.Fragment(e.body) for e in batch.events]}
     )
+
+
+@router.get(
+    "/events/export",
+    response_class=Response,
+    responses={200: {"content": {JSON_LINES: {}}, "description": "One event on each line"}},
+)
+async def export_events(
+    request: Request, who: Reader, wanted: Annotated[feed.EventFilter, Query()]
+) -> Response:
+    """All the events that are kept and match, oldest first, as JSON Lines."""
+    render = partial(feed.export, who=who, wanted=wanted)
+    start: int | None = None
+    response = await lists.stream(request, render, start, JSON_LINES)
+    response.headers["Content-Disposition"] = 'attachment; filename="events.jsonl"'
+    return response

@@ -7,10 +7,11 @@ from typing_extensions import TypedDict
 
 from broker.api import problems, routing
 from broker.api.auth import Admin
-from broker.api.routing import Json, TheRuntime
+from broker.api.routing import Json, Note, TheRuntime
 from broker.hooks import endpoints
 from broker.hooks.attempts import AttemptListing, AttemptView
-from broker.hooks.endpoints import EndpointView, WithSecret
+from broker.hooks.endpoints import Replayed, WithSecret
+from broker.hooks.views import EndpointView
 from broker.runtime import queries
 
 router = routing.router("Webhooks")
@@ -28,7 +29,7 @@ class Attempts(TypedDict):
     attempts: list[AttemptView]
 
 
-class Replay(queries.Request):
+class Replay(queries.Noted):
     after: queries.Revision
     """The events after this revision are sent; 0 for all."""
 
@@ -60,34 +61,48 @@ async def get_webhook(runtime: TheRuntime, who: Admin, endpoint: Id) -> Response
     return Json(await runtime.read(endpoints.get, who, endpoint))
 
 
+@router.patch(
+    ENDPOINT,
+    response_model=EndpointView,
+    responses=problems.documented({422: "A malformed request, or a refused destination"}),
+)
+async def edit_webhook(
+    runtime: TheRuntime, who: Admin, endpoint: Id, edit: endpoints.Edit
+) -> Response:
+    """Change its URL, filters or description. Its cursor and secret stay. Scope `admin`."""
+    return Json(await endpoints.edit(runtime, who, endpoint, edit))
+
+
 @router.delete(ENDPOINT, status_code=204)
-async def delete_webhook(runtime: TheRuntime, who: Admin, endpoint: Id) -> None:
+async def delete_webhook(runtime: TheRuntime, who: Admin, endpoint: Id, note: Note) -> None:
     """Scope `admin`."""
-    await runtime.write(endpoints.delete, who, endpoint)
+    await runtime.write(endpoints.delete, who, endpoint, note)
 
 
 @router.post(ENDPOINT + "/pause", response_model=EndpointView)
-async def pause_webhook(runtime: TheRuntime, who: Admin, endpoint: Id) -> Response:
+async def pause_webhook(runtime: TheRuntime, who: Admin, endpoint: Id, note: Note) -> Response:
     """Stop sending, and keep its place for as long as the history lasts. Scope `admin`."""
-    return Json(await runtime.write(endpoints.pause, who, endpoint))
+    return Json(await runtime.write(endpoints.pause, who, endpoint, note))
 
 
 @router.post(ENDPOINT + "/resume", response_model=EndpointView, responses=HISTORY_GONE)
-async def resume_webhook(runtime: TheRuntime, who: Admin, endpoint: Id) -> Response:
+async def resume_webhook(runtime: TheRuntime, who: Admin, endpoint: Id, note: Note) -> Response:
     """Go on where it stopped, or retry a failing one now. Scope `admin`."""
-    return Json(await runtime.write(endpoints.resume, who, endpoint))
+    return Json(await runtime.write(endpoints.resume, who, endpoint, note))
 
 
-@router.post(ENDPOINT + "/replay", response_model=EndpointView, responses=HISTORY_GONE)
+@router.post(ENDPOINT + "/replay", response_model=Replayed, responses=HISTORY_GONE)
 async def replay_webhook(runtime: TheRuntime, who: Admin, endpoint: Id, replay: Replay) -> Response:
     """Move its cursor, back or forward. One that is stopped stays so. Scope `admin`."""
-    return Json(await runtime.write(endpoints.replay, who, endpoint, replay.after))
+    return Json(await runtime.write(endpoints.replay, who, endpoint, replay.after, replay.note))
 
 
 @router.post(ENDPOINT + "/rotate", response_model=WithSecret)
-async def rotate_webhook_secret(runtime: TheRuntime, who: Admin, endpoint: Id) -> Response:
+async def rotate_webhook_secret(
+    runtime: TheRuntime, who: Admin, endpoint: Id, note: Note
+) -> Response:
     """Make a new secret. The last one signs too, for a day. Scope `admin`."""
-    return Json(await runtime.write(endpoints.rotate, who, endpoint))
+    return Json(await runtime.write(endpoints.rotate, who, endpoint, note))
 
 
 @router.post(ENDPOINT + "/test", response_model=AttemptView)

@@ -40,16 +40,21 @@ async def sign_in(
     token_digest = tokens.digest(token.strip())
     if await authenticator.by_digest(token_digest) is None:
         refusal = "This token is unknown, expired or revoked."
+        authenticator.log_refusal(request, Problem(401, "invalid_token", refusal))
         return pages.render(request, "sign_in.html", 403, then=then, refusal=refusal)
-    return _start_session(request, await runtime.write(sessions.begin, token_digest), then)
+    earlier = request.cookies.get(SESSION_COOKIE)
+    return _start_session(request, await runtime.write(sessions.begin, token_digest, earlier), then)
 
 
 @router.get(sessions.LINK_PATH)
 async def sign_in_by_link(request: Request, runtime: TheRuntime, code: str = "") -> Response:
+    earlier = request.cookies.get(SESSION_COOKIE)
     try:
-        return _start_session(request, await runtime.write(sessions.begin_by_link, code), "/")
+        secret = await runtime.write(sessions.begin_by_link, code, earlier)
     except Problem as spent:
+        request.app.state.authenticator.log_refusal(request, spent)
         return pages.render(request, "sign_in.html", 403, then="/", refusal=spent.detail)
+    return _start_session(request, secret, "/")
 
 
 @router.post("/sign-out")

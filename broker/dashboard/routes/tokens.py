@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import Form, Path, Response
+from fastapi import Form, Response
 from pydantic import BaseModel
 
 from broker.auth import tokens
@@ -38,9 +38,9 @@ async def create_token(page: pages.Administering, typed: Annotated[FormValues, F
 
 @router.post("/tokens/{name}/revoke")
 async def revoke_token(
-    page: pages.Administering, name: Annotated[str, Path(pattern=tokens.NAME_PATTERN)]
+    page: pages.Administering, name: tokens.Name, token_id: Annotated[str, Form()] = ""
 ) -> Response:
-    await page.runtime.write(tokens.revoke, page.who, name)
+    await page.runtime.write(tokens.revoke, page.who, name, token_id or None)
     return pages.go_to("/tokens", f"Revoked {name}.")
 
 

@@ -62,8 +62,8 @@ async def send_test(page: pages.Administering, endpoint: EndpointId) -> Response
 async def replay(
     page: pages.Administering, endpoint: EndpointId, after: Annotated[queries.Revision, Form()]
 ) -> Response:
-    await page.runtime.write(endpoints.replay, page.who, endpoint, after)
-    return pages.go_to(f"/webhooks/{endpoint}", f"It goes on from event #{after + 1}.")
+    replayed = await page.runtime.write(endpoints.replay, page.who, endpoint, after)
+    return pages.go_to(f"/webhooks/{endpoint}", replayed["outcome"])
 
 
 @router.post(f"{PATH}/pause")

@@ -4,7 +4,7 @@ from broker.store.columns import Base
 from broker.store.tables.access import SignIn, Token
 from broker.store.tables.health import Outage, SourceHealth
 from broker.store.tables.instances import Attribute, Ban, Instance, Key, Label
-from broker.store.tables.log import Event, Head
+from broker.store.tables.log import Event, Head, SourceName
 from broker.store.tables.masters import Conflict, Master, Minion
 from broker.store.tables.replicas import Change, Lease, PollRequest
 from broker.store.tables.webhooks import Attempt, Endpoint, EndpointState
@@ -29,6 +29,7 @@ __all__ = [
     "PollRequest",
     "SignIn",
     "SourceHealth",
+    "SourceName",
     "Token",
     "metadata",
 ]

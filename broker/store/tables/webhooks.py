@@ -40,6 +40,8 @@ class Endpoint(Base):
     # A delivery that was under way during a replay sees this rise, and leaves the cursor alone.
     replays: Mapped[int] = mapped_column(default=0)
     attempts: Mapped[int] = mapped_column(default=0)
+    # When an attempt last ended, or an operator last gave it new work.
+    active_at: Mapped[datetime | None]
 
     # The present run of failures.
     failures: Mapped[int] = mapped_column(default=0)
@@ -48,7 +50,7 @@ class Endpoint(Base):
     problem: Mapped[str | None]
 
     def is_routine(self, columns: set[str]) -> bool:
-        return columns <= {"cursor", "attempts"}
+        return columns <= {"cursor", "attempts", "active_at"}
 
 
 class Attempt(Base):
