@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: help demo setup setup-all test test-all lint bench soak
+.PHONY: help demo setup setup-all setup-boots test test-boots test-all lint bench soak
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -18,10 +18,17 @@ setup: ## Install what the tests need; once done, this needs no network
 setup-all: setup ## The same, and gcloud
 	@PYTHONPATH=. $(BIN)/python scripts/setup_tools.py --all
 
-test: setup ## Run the tests, but for the slow ones
+setup-boots: setup ## The same as setup, and a system to boot; needs root
+	@PYTHONPATH=. $(BIN)/python scripts/setup_tools.py --boots
+
+test: setup ## Run the tests, but for the slow ones and the boots
 	$(PYTEST) -m "not slow"
 
-test-all: setup-all ## Run every test
+# A boot mostly waits, so more run at once than there are cores.
+test-boots: setup-boots ## Boot VMs under real systemd; needs root
+	$(BIN)/pytest -n 4 --dist loadfile tests/boots
+
+test-all: setup-all ## Run every test that needs no root
 	$(PYTEST)
 
 lint: setup ## Check the style, the types, the layers and the migrations

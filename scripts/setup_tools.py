@@ -1,6 +1,7 @@
 """Install the outside programs that the tests run, each once, where tests/support/tools.py looks.
 
-Usage: setup_tools.py [--all]. What is there is left alone, so a second run needs no network.
+Usage: setup_tools.py [--all] [--boots]. What is there is left alone, so a second run needs no
+network.
 """
 
 import asyncio
@@ -130,6 +131,15 @@ def chromium(root: Path, packages: list[str]) -> None:
     expose("chromium", program, LD_LIBRARY_PATH=libraries(root), FONTCONFIG_FILE=fonts)
 
 
+def disk_image(root: Path, packages: list[str]) -> None:
+    """A small system of this machine's own distribution, for the boot tests to start."""
+    release = platform.freedesktop_os_release()["VERSION_CODENAME"]
+    options = ["--quiet", "--variant=apt", f"--include={','.join(packages)}"]
+    subprocess.run([BIN / "mmdebstrap", *options, release, root], check=True)
+    for key in root.glob("etc/ssh/ssh_host_*"):  # each VM makes its own
+        key.unlink()
+
+
 PROVIDERS = ["http=3.6", "external=2.4", "google=7.33", "local=2.9"]
 FOR_TESTS: dict[str, tuple[Installer, list[str]]] = {
     "postgresql": (
@@ -162,6 +172,13 @@ FOR_TESTS: dict[str, tuple[Installer, list[str]]] = {
     ),
 }
 FOR_SLOW_TESTS: dict[str, tuple[Installer, list[str]]] = {"gcloud": (gcloud, ["google-cloud-sdk"])}
+FOR_BOOTS: dict[str, tuple[Installer, list[str]]] = {
+    "containers": (debian("mmdebstrap", "systemd-nspawn"), ["mmdebstrap", "systemd-container"]),
+    "disk-image": (
+        disk_image,
+        ["systemd-sysv", "dbus", "curl", "openssl", "openssh-server", "procps", "sudo"],
+    ),
+}
 
 
 def ensure(name: str, install: Installer, packages: list[str]) -> None:
@@ -183,5 +200,12 @@ def ensure(name: str, install: Installer, packages: list[str]) -> None:
 if __name__ == "__main__":
     os.umask(0o022)
     BIN.mkdir(parents=True, exist_ok=True)
-    for name, recipe in (FOR_TESTS | FOR_SLOW_TESTS if "--all" in sys.argv else FOR_TESTS).items():
+    recipes = dict(FOR_TESTS)
+    if "--all" in sys.argv:
+        recipes |= FOR_SLOW_TESTS
+    if "--boots" in sys.argv:
+        if os.geteuid() != 0:
+            sys.exit("The boot tests start systemd in containers, which needs root.")
+        recipes |= FOR_BOOTS
+    for name, recipe in recipes.items():
         ensure(name, *recipe)

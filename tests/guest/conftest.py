@@ -8,9 +8,10 @@ from tests.support.guest import Guest
 NAMES = (f"web-{number}" for number in itertools.count(1))
 
 
-@pytest.fixture(params=["dash", "busybox"])
-def shell(request):
-    return request.param
+@pytest.fixture
+def shell():
+    """Tests marked `in_both_shells` also run in busybox. Between them they use every program."""
+    return "dash"
 
 
 @pytest.fixture

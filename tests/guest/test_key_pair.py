@@ -2,17 +2,19 @@
 
 import hashlib
 import os
-import shutil
 import time
 
 import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
+from tests.support.broker import new_key
+from tests.support.guest import in_both_shells
 from tests.support.salt import RETRIES
 
 HOUR = 3600
 MASTER = "salt.internal"
+SCHEDULE = "etc/salt/minion.d/_schedule.conf"
 
 
 def public_pem(private_key):
@@ -40,20 +42,21 @@ def backdate(file, seconds):
 
 def leave_pair(guest, age, signed_in=True):
     """What a minion that never met the guest script leaves on the disk."""
-    guest.install_minion(":")
     files = {"minion.pem": PRIVATE, "minion.pub": PUBLIC}
     for name, text in (files | {"minion_master.pub": PUBLIC} if signed_in else files).items():
         backdate(guest.write(f"etc/salt/pki/minion/{name}", text), age)
     guest.write("etc/salt/minion_id", "old-id")
+    if signed_in:
+        backdate(guest.write(SCHEDULE, ""), age)
 
 
 def disk(guest):
     return {file: file.read_bytes() for file in guest.salt.rglob("*") if file.is_file()}
 
 
+@in_both_shells
 def test_a_first_boot_makes_a_pair_and_publishes_the_public_half(cloud, new_guest):
     guest = new_guest(salt_master=MASTER, salt_master_finger=FINGER)
-    guest.install_minion(":")
 
     guest.boot()
 
@@ -67,7 +70,9 @@ def test_a_first_boot_makes_a_pair_and_publishes_the_public_half(cloud, new_gues
     }
     assert guest.config == {
         "id": default_id(guest),
+        "append_domain": "",
         "master": MASTER,
+        "hash_type": "sha256",
         "master_finger": FINGER,
         **RETRIES,
     }
@@ -75,18 +80,20 @@ def test_a_first_boot_makes_a_pair_and_publishes_the_public_half(cloud, new_gues
 
 
 def test_a_reboot_publishes_the_same_key_again_under_the_same_id(cloud, new_guest):
-    guest = new_guest(salt_master=MASTER)
-    guest.install_minion(":")
+    guest = new_guest(salt_master=MASTER, vm={"age_seconds": 99})
     guest.boot()
-    before, stops = disk(guest), guest.log("systemctl").count("stop")
+    guest.write("etc/salt/pki/minion/minion_master.pub", PUBLIC)
+    guest.write(SCHEDULE, "")
+    key, stops = guest.public_key, guest.log("systemctl").count("stop")
+    config = guest.config
     cloud.publish(guest.vm, "salt/minion-pub", "a squatter's")
     cloud.rename(guest.vm, f"renamed-{guest.vm.name}")
     cloud.set_metadata(guest.vm, {"bootstrap-minion-id": "{name}"})
 
     guest.boot()
 
-    assert disk(guest) == before
-    assert cloud.attributes(guest.vm)["salt/minion-pub"] == guest.public_key
+    assert guest.config == config
+    assert cloud.attributes(guest.vm)["salt/minion-pub"] == guest.public_key == key
     assert guest.log("systemctl").count("stop") == stops
 
 
@@ -94,31 +101,15 @@ def test_a_new_master_in_the_metadata_restarts_the_minion_with_its_old_key(cloud
     guest = new_guest(salt_master=MASTER)
     guest.boot()
     key = guest.public_key
-    guest.install_minion(":")
     cloud.set_metadata(guest.vm, {"bootstrap-salt-master": "salt2.internal"})
 
     guest.boot()
 
     assert (guest.config["master"], guest.public_key) == ("salt2.internal", key)
-    assert guest.log("systemctl")[:2] == ["stop", "start"]
+    assert guest.log("systemctl") == ["stop", "start"] * 2
 
 
-def test_a_clone_of_a_stamped_disk_gets_a_key_and_an_id_of_its_own(cloud, new_guest):
-    original = new_guest(salt_master=MASTER)
-    original.boot()
-    original.write("etc/salt/minion_id", default_id(original))
-    clone = new_guest(salt_master=MASTER, vm={"age_seconds": 5 * HOUR})
-    shutil.copytree(original.salt, clone.salt)
-    clone.install_minion(":")
-
-    clone.boot()
-
-    assert cloud.attributes(clone.vm)["salt/minion-pub"] == clone.public_key != original.public_key
-    assert clone.config["id"] == default_id(clone)
-    assert not (clone.salt / "minion_id").exists()
-    assert (clone.log("systemctl")[0], clone.log("systemctl")[-1]) == ("stop", "start")
-
-
+@in_both_shells
 def test_a_pair_that_came_with_a_new_vms_image_is_never_published(cloud, new_guest):
     guest = new_guest(salt_master=MASTER, salt_master_finger=OTHER_FINGER, vm={"age_seconds": 60})
     leave_pair(guest, age=HOUR)
@@ -135,6 +126,7 @@ def test_a_pair_that_came_with_a_new_vms_image_is_never_published(cloud, new_gue
     [("", "old-id"), ("\ufeffid:  'db.example' # by hand\r\n#id: no\r\n", "db.example")],
     ids=["cached", "configured"],
 )
+@in_both_shells
 def test_a_working_minion_keeps_its_pair_its_id_and_its_process(
     cloud, new_guest, configured, expected
 ):
@@ -208,6 +200,7 @@ def test_a_working_minion_whose_id_is_nowhere_on_disk_is_left_alone(new_guest, f
     assert disk(guest) == before
 
 
+@in_both_shells
 def test_rotating_replaces_the_pair_and_nothing_else(cloud, new_guest):
     guest = new_guest(salt_master=MASTER, script="echo ran >>script.log", vm={"age_seconds": 99})
     leave_pair(guest, age=10)
@@ -225,14 +218,45 @@ def test_rotating_replaces_the_pair_and_nothing_else(cloud, new_guest):
     assert "broker keys approve" in done.stderr
 
 
-def test_a_lost_public_half_is_derived_again(new_guest):
+@pytest.mark.parametrize("text", ["", "no key", new_key()], ids=["empty", "damaged", "another"])
+@in_both_shells
+def test_a_wrong_public_half_is_derived_again(new_guest, text):
     guest = new_guest(salt_master=MASTER, vm={"age_seconds": 99})
     leave_pair(guest, age=10)
-    (guest.pki / "minion.pub").unlink()
+    (guest.pki / "minion.pub").write_text(text)
 
     guest.boot()
 
     assert guest.public_key == PUBLIC
+
+
+def test_a_damaged_private_key_is_named(new_guest, failure):
+    guest = new_guest(salt_master=MASTER, vm={"age_seconds": 99})
+    leave_pair(guest, age=10)
+    (guest.pki / "minion.pem").write_text(PRIVATE[:200])
+    assert "minion.pem is damaged" in failure(guest)
+
+
+def test_no_key_is_rotated_unless_the_new_one_can_be_published(cloud, new_guest):
+    guest = new_guest(salt_master=MASTER, proof="serial")
+    guest.boot()
+    before = disk(guest)
+
+    cloud.set_metadata(guest.vm, {"enable-guest-attributes": "FALSE"})
+    assert "enable-guest-attributes" in guest.boot("--rotate", check=False).stderr
+    guest.port.unlink()
+    assert "/dev/ttyS3" in guest.boot("--rotate", check=False).stderr
+    assert disk(guest) == before
+
+
+def test_only_this_vms_working_key_is_published_on_request(cloud, new_guest):
+    guest = new_guest()
+    leave_pair(guest, age=10, signed_in=False)
+    assert "no minion here that has signed in" in guest.boot("--publish", check=False).stderr
+    leave_pair(guest, age=10)
+    guest.write("etc/salt/pki/minion/bootstrap.stamp", "instance_id=1\n")
+    assert "another VM's" in guest.boot("--publish", check=False).stderr
+    assert cloud.attributes(guest.vm) == {}
 
 
 def test_the_pair_follows_the_minions_own_pki_dir(cloud, new_guest):
@@ -258,7 +282,6 @@ def test_on_container_optimized_os_the_pair_lives_where_it_survives_a_reboot(clo
 
 def test_without_a_master_no_key_is_made(cloud, new_guest):
     guest = new_guest()
-    guest.install_minion(":")
 
     guest.boot()
 

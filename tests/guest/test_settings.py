@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.broker import COMMAND
-from tests.support.guest import SCRIPT, Guest
+from tests.support.guest import SCRIPT, Guest, in_both_shells
 from tests.support.tools import tool
 
 PROJECT = Path(__file__).parents[2]
@@ -32,12 +32,14 @@ def test_the_package_ships_the_modules_script():
         ("acme-prod", "{instance_id}", "{vm.instance_id}"),  # text to YAML, not a number
     ],
 )
+@in_both_shells
 def test_the_minion_id_follows_the_template(new_guest, project, template, expected):
     guest = new_guest(project, salt_master="salt", minion_id=template)
     guest.boot()
     assert guest.config["id"] == expected.format(vm=guest.vm)
 
 
+@in_both_shells
 def test_a_byte_order_mark_crlf_and_blanks_change_nothing(cloud, new_guest):
     finger = bytes(range(160, 192)).hex(":")
     clean = {
@@ -69,6 +71,7 @@ def test_the_instance_overrides_the_project(cloud, new_guest):
     [
         ("salt_master", "salt'\nuser: root"),
         ("salt_master_finger", "ab:cd"),
+        ("salt_highstate", "yes please"),
         ("key_attribute", "../../id"),
         ("minion_id", "{hostname}"),
         ("minion_id", "web\nweb"),

@@ -1,4 +1,7 @@
-"""Boot an emulated VM: run the real guest script against a scratch root, with or without Salt.
+"""Run the real guest script against a scratch root, with a stand-in for systemd.
+
+It is quick and needs no root. What depends on systemd or on Salt's own reading of its settings is
+tested on real boots, with tests/support/machine.py.
 
 with Guest(vm) as guest:
     guest.install_salt("3008", master_port=port)
@@ -12,11 +15,15 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import pytest
 import yaml
 
+from tests.support.serial import SerialPort
 from tests.support.tools import salt_bin, tool
 
 SCRIPT = Path(__file__).parents[2] / "terraform/modules/guest/guest.sh"
+
+in_both_shells = pytest.mark.parametrize("shell", ["dash", "busybox"])
 
 # systemd's part, for one service. Its unit exists once /usr/bin/salt-minion does.
 SYSTEMCTL = """
@@ -32,7 +39,7 @@ case $1 in
     rm -f minion.pid var/run/*.pid ;; # Salt takes an unreaped process for a rival
   *) exit 0 ;;
 esac
-echo "$1" >>systemctl.log
+[ "$(tail -n 1 systemctl.log 2>/dev/null)" = "$1" ] || echo "$1" >>systemctl.log
 """
 
 
@@ -50,6 +57,11 @@ class Guest:
         for name in ("curl", "openssl"):
             (self._bin / name).symlink_to(tool(name))
         self.stand_in("systemctl", SYSTEMCTL)
+        self.install_minion(":")
+        self._port = SerialPort(vm)
+        self.port = self.root / "dev/ttyS3"
+        self.port.parent.mkdir()
+        self.port.symlink_to(self._port.path)
         if shell == "busybox":
             applets = self.root / "busybox"
             applets.mkdir()
@@ -71,6 +83,7 @@ class Guest:
 
     def close(self):
         self.systemctl("stop")
+        self._port.close()
         shutil.rmtree(self.root)
 
     def boot(self, *options, script=SCRIPT, check=True):
@@ -80,9 +93,11 @@ class Guest:
         return done
 
     def run(self, *command):
-        return subprocess.run(
+        done = subprocess.run(
             command, env=self._environment, cwd=self.root, capture_output=True, text=True
         )
+        self._port.flush()
+        return done
 
     def install_salt(self, version, **config):
         """Give the disk a real minion, not yet started. `config` goes into /etc/salt/minion."""

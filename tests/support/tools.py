@@ -12,7 +12,13 @@ SALT_VERSIONS = ("3006", "3008")
 
 
 def tool(name: str) -> Path:
-    return _installed(BIN / name, "setup-all" if name == "gcloud" else "setup")
+    targets = {"gcloud": "setup-all", "systemd-nspawn": "setup-boots"}
+    return _installed(BIN / name, targets.get(name, "setup"))
+
+
+def disk_image() -> Path:
+    """The root folder that every booted VM starts from."""
+    return _installed(HOME / "disk-image", "setup-boots")
 
 
 def salt_bin(version: str) -> Path:

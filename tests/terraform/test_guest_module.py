@@ -40,10 +40,12 @@ def guest_with(cloud):
         yield guest_with
 
 
-def test_by_default_a_vm_gets_the_label_and_the_script_alone(module):
-    assert module.apply() == {
+def test_by_default_a_vm_gets_the_label_the_script_and_the_demand_for_proof(module):
+    metadata = {"enable-guest-attributes": "TRUE", "startup-script": SCRIPT.read_text()}
+    assert module.apply(proof=False)["metadata"] == metadata
+    assert module.apply(proof=None) == {
         "labels": {"salt": "minion"},
-        "metadata": {"enable-guest-attributes": "TRUE", "startup-script": SCRIPT.read_text()},
+        "metadata": metadata | {"bootstrap-proof": "serial"},
     }
 
 
@@ -54,7 +56,12 @@ def test_the_settings_the_script_and_its_values_reach_the_vm_unaltered(module, c
     metadata = module.apply(
         startup_script=script,
         environment=texts | {"LIST": ["a b", 2], "NONE": [], "NUMBER": 4, "BOOL": True},
-        salt={"masters": ["a", "b"], "master_finger": finger, "minion_id": "{name}"},
+        salt={
+            "masters": ["a", "b"],
+            "master_finger": finger,
+            "minion_id": "{name}",
+            "highstate": True,
+        },
         metadata={"enable-oslogin": "TRUE"},
     )["metadata"]
     guest = guest_with(metadata)
@@ -67,6 +74,8 @@ def test_the_settings_the_script_and_its_values_reach_the_vm_unaltered(module, c
     assert {f"{name}={value}" for name, value in expected.items()} <= set(seen)
     assert guest.config.items() >= {"id": "web-1", "master_finger": finger}.items()
     assert guest.config["master"] == ["a", "b"]
+    highstate = guest.salt / "minion.d/zz-bootstrap-highstate.conf"
+    assert highstate.read_text() == "startup_states: highstate\n"
 
 
 def test_no_value_breaks_out_of_the_cloud_init_file_or_the_docker_line(module, guest_with):

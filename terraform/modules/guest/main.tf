@@ -7,12 +7,14 @@ locals {
       enable-guest-attributes = "TRUE"
       startup-script          = file("${path.module}/guest.sh")
       bootstrap-script        = var.startup_script
+      bootstrap-proof         = var.proof ? "serial" : null
     },
     { for name, value in var.environment : "bootstrap-env-${name}" => try(tostring(value), join("\n", value)) },
     one([
       for salt in var.salt[*] : {
         bootstrap-salt-master        = join(",", salt.masters)
         bootstrap-salt-master-finger = salt.master_finger
+        bootstrap-salt-highstate     = salt.highstate ? "true" : null
         bootstrap-minion-id          = salt.minion_id
         bootstrap-key-attribute      = salt.key_attribute
       }

@@ -36,6 +36,7 @@ variable "salt" {
     master_finger = optional(string)
     minion_id     = optional(string)
     key_attribute = optional(string)
+    highstate     = optional(bool, false)
   })
   default = null
 
@@ -55,6 +56,13 @@ variable "salt" {
     condition     = try(var.salt.key_attribute, null) == null || can(regex("^[\\w-]+/[\\w-]+$", var.salt.key_attribute))
     error_message = "The key_attribute is NAMESPACE/KEY."
   }
+}
+
+variable "proof" {
+  description = "Demand that root vouches for the VM's keys on serial port 4. Turn it off only for a machine that lacks the port."
+  type        = bool
+  default     = true
+  nullable    = false
 }
 
 variable "startup_script" {
