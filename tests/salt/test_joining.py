@@ -71,7 +71,8 @@ def test_only_a_minion_with_the_private_key_joins_and_others_leave_hints(site):
 
 def test_highstates_are_reported_however_they_start_and_outlast_an_outage(site):
     master, state = site.salt, site.states / "web.sls"
-    vm, minion = approved_minion(site, startup_states="highstate")
+    schedule = {"nightly": {"function": "state.apply", "hours": 24, "run_on_start": False}}
+    vm, minion = approved_minion(site, startup_states="highstate", schedule=schedule)
     with minion:
         minion.start()
         assert eventually(lambda: results(site, vm))[0]["error"] == "no_states"
@@ -85,6 +86,13 @@ def test_highstates_are_reported_however_they_start_and_outlast_an_outage(site):
         assert (failure["ok"], failure["failed_states"]) == (False, ["migrate"])
         assert (failure["succeeded"], failure["changed"], failure["failed"]) == (1, 1, 1)
 
+        master.job([minion.id], "schedule.run_job", "nightly", timeout=60)
+        eventually(lambda: results(site, vm)[2:])
+        master.job([minion.id], ["test.ping", "state.apply"], [], [], timeout=60)
+        eventually(lambda: results(site, vm)[3:])
+        assert [each["failed_states"] for each in results(site, vm)[1:]] == [["migrate"]] * 3
+        assert not any(each["ok"] for each in results(site, vm))
+
         site.broker.stop()
         for text in (PASSES, "{{ secret"):
             state.write_text(text)
@@ -94,8 +102,8 @@ def test_highstates_are_reported_however_they_start_and_outlast_an_outage(site):
     master.stop()
     site.broker.start()
     master.start()
-    eventually(lambda: len(results(site, vm)) >= 4)
-    assert [(each["ok"], each["error"]) for each in results(site, vm)[2:]] == [
+    eventually(lambda: len(results(site, vm)) >= 6)
+    assert [(each["ok"], each["error"]) for each in results(site, vm)[4:]] == [
         (True, None),
         (False, "not_rendered"),
     ]
