@@ -102,6 +102,17 @@ class Source(Section):
         project = f"{project}.{domain}" if domain else project
         return self.minion_id.format(project=project, zone=zone, name=name, instance_id=instance_id)
 
+    @field_validator("project")
+    @classmethod
+    def _is_an_id(cls, project: str) -> str:
+        # Compute takes a number too, but minions name themselves by the id.
+        if project.isdigit():
+            raise ValueError(
+                f"{project} is a project's number; give its id, which this prints: "
+                f"gcloud projects describe {project} --format 'value(projectId)'"
+            )
+        return project
+
     @model_validator(mode="after")
     def _names_every_minion_safely(self) -> Self:
         literal = re.sub(r"\{(name|zone|project|instance_id)\}", "", self.minion_id)

@@ -9,26 +9,25 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import UTC
 from functools import partial
 
 import structlog
 import uvloop
-from apscheduler.schedulers.asyncio import AsyncIOScheduler
 
 from broker import dashboard
 from broker.api import app, server
 from broker.config import Settings
 from broker.errors import CannotStart
 from broker.hooks.dispatcher import Dispatcher
-from broker.instances import settings_changes
+from broker.instances import settings_changes, source_health
 from broker.pollers.compute import Compute
 from broker.pollers.project import ProjectPoller
 from broker.runtime import housekeeping
-from broker.runtime.jobs import HeldLease, Job, JobRunner
+from broker.runtime.jobs import HeldLease, Job, JobRunner, Jobs
 from broker.runtime.runtime import Runtime
 from broker.store import leases
 from broker.store.database import Database
+from broker.store.transaction import Snapshot
 
 # Docker kills after ten.
 STOP_SECONDS = 7
@@ -82,9 +81,7 @@ async def run(settings: Settings, stop: asyncio.Event, on_ready: Callable[[str],
             app.serving(runtime, dashboard.install) as application,
             asyncio.TaskGroup() as tasks,
         ):
-            timer = AsyncIOScheduler(timezone=UTC, job_defaults={"misfire_grace_time": None})
-            timer.start()
-            working = tasks.create_task(JobRunner(runtime, _jobs(settings, compute, timer)).run())
+            working = tasks.create_task(JobRunner(runtime, partial(_jobs, compute)).run())
             http = server.Server(application, settings, tls)
             answering = tasks.create_task(http.serve([listener]))
             url = server.url_of(settings, listener)
@@ -97,15 +94,12 @@ async def run(settings: Settings, stop: asyncio.Event, on_ready: Callable[[str],
             http.should_exit = True
             working.cancel()
             await asyncio.wait([answering, working])
-            timer.shutdown(wait=False)
 
 
-def _jobs(
-    settings: Settings, compute: Compute, timer: AsyncIOScheduler
-) -> dict[str, Callable[[HeldLease], Job]]:
+def _jobs(compute: Compute, db: Snapshot) -> Jobs:
     jobs: dict[str, Callable[[HeldLease], Job]] = {
-        leases.polling(project): partial(ProjectPoller, compute, timer, project)
-        for project in settings.projects
+        leases.polling(project): partial(ProjectPoller, compute, project)
+        for project in (*db.settings.projects, *source_health.removed_projects(db))
     }
     tidying = partial(housekeeping.Housekeeping, [settings_changes.close_removed_projects])
     return {**jobs, "webhooks": Dispatcher, housekeeping.LEASE: tidying}

@@ -29,6 +29,22 @@ groups:
           summary: "{{ $labels.source }} is not being listed, so new VMs go unseen."
           action: Check `polled_by` in /v1/sources, and that replica's log.
 
+      - alert: BrokerListingsSlow
+        expr: max without (instance) (broker_source_listing_seconds) > 60
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Listing {{ $labels.source }} takes over a minute, so changes are seen late.
+          action: Raise compute.calls_per_minute if the region global spends it, or label fewer VMs.
+
+      - alert: BrokerDeletionChecksBehind
+        expr: max without (instance) (broker_source_deletion_check_lag_seconds) > 60
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Deleted VMs of {{ $labels.source }} may still have approved keys.
+          action: Look in /v1/sources for a fault or a spent budget.
+
       - alert: BrokerZoneUnreachable
         expr: max without (instance, health) (broker_source_health{health="degraded"}) == 1
         for: 15m

@@ -83,3 +83,8 @@ def test_a_wrong_variable_is_named(load, monkeypatch, variable, value, words):
 def test_a_domain_scoped_project_is_written_as_dns_has_it():
     source = config.Source(project="example.com:lab", labels={"salt": "*"})
     assert source.name_minion("z", "web", "1") == "web.z.c.lab.example.com.internal"
+
+
+def test_a_projects_number_is_refused_since_no_minion_has_it_in_its_id(load):
+    with pytest.raises(CannotStart, match=r"sources\[0\].project: 123456789012 .* give its id"):
+        load(MINIMAL.replace("acme-prod", "123456789012"))

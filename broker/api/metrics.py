@@ -63,7 +63,7 @@ def _scrape(db: Snapshot, who: Principal) -> Scrape:
 
 
 def _sources(db: Snapshot, who: Principal) -> Iterator[Metric]:
-    found = sources.describe(db, who)
+    found = sources.describe(db, who) + sources.describe_removed(db, who)
     yield _metric(
         "source_health",
         "1 for the source's present health.",
@@ -73,6 +73,16 @@ def _sources(db: Snapshot, who: Principal) -> Iterator[Metric]:
         "source_staleness_seconds",
         "Time since the source was last listed; infinite if it never was.",
         [({"source": s["name"]}, _age(db, s["listed_at"], never=math.inf)) for s in found],
+    )
+    yield _metric(
+        "source_listing_seconds",
+        "How long the last complete listing took.",
+        [({"source": s["name"]}, s["listing_seconds"] or 0) for s in found],
+    )
+    yield _metric(
+        "source_deletion_check_lag_seconds",
+        "How overdue the oldest check for a deleted VM was, at the last listing.",
+        [({"source": s["name"]}, s["deletion_check_lag_seconds"]) for s in found],
     )
     # A project's sources share its calls.
     regions = [

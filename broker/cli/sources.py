@@ -13,13 +13,14 @@ def sources(as_json: bool) -> None:
     """Show each source's health, freshness and calls spent.
 
     CALLS shows the last minute's calls in the project's busiest region, and that region's budget.
+    A project whose sources were removed is shown for as long as it has approved keys.
     """
     answer = Client().get("/sources")
     if as_json:
         terminal.show_json(answer)
         return
-    rows = []
-    for source in answer["sources"]:
+    rows, shown = [], answer["sources"] + answer["removed_projects"]
+    for source in shown:
         spent = max((region["last_minute"] for region in source["calls"].values()), default=0)
         rows.append(
             [
@@ -32,8 +33,13 @@ def sources(as_json: bool) -> None:
         )
     heads = ["name", "project", "labels", "health", "vms", "listed", "calls"]
     terminal.table(heads, rows, empty="This token sees no source.")
-    for source in answer["sources"]:
+    for source in shown:
         for fault in source["faults"]:
             terminal.say(f"{source['name']}: {fault['detail']}")
+        if source["health"] == "behind":
+            terminal.say(
+                f"{source['name']}: the last listing took {source['listing_seconds']:.0f} s, and "
+                f"checks for deleted VMs are {source['deletion_check_lag_seconds']:.0f} s late."
+            )
         if zones := source["unreachable_zones"]:
             terminal.say(f"{source['name']}: Compute can't reach {', '.join(zones)}.")

@@ -18,7 +18,8 @@ _COLOURS = {
         ["ok", "ready", "approved", "adopted", "matches", "active", "enabled"], "green"
     ),
     **dict.fromkeys(
-        ["warning", "held", "not_approved", "degraded", "stale", "stalled", "paused"], "yellow"
+        ["warning", "held", "not_approved", "degraded", "behind", "stale", "stalled", "paused"],
+        "yellow",
     ),
     **dict.fromkeys(
         ["fault", "broken", "failed", "failing", "rejected", "silent", "disabled"], "red"

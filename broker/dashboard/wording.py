@@ -35,6 +35,7 @@ HEALTHS = {
     "ok": Term("Healthy", "good"),
     "starting": Term("Starting", "busy"),
     "degraded": Term("Degraded", "warn"),
+    "behind": Term("Behind", "warn"),
     "stale": Term("Stale", "warn"),
     "failing": Term("Failing", "bad"),
 }

@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 from broker.emulator import errors, filters, masks
 from broker.emulator.cloud import listing_order
 from broker.emulator.gate import Exchange
-from broker.emulator.instance import Instance
+from broker.emulator.instance import Instance, region_of
 from broker.emulator.replies import requested_mask
 from broker.emulator.resources import API, Json, instance_resource, present
 
@@ -51,6 +51,8 @@ def aggregated_list(exchange: Exchange) -> Json:
     zones = exchange.project.zones | ALWAYS_LISTED | down
     missing = exchange.cloud.settings.missing_zone_warning
     unreachables = sorted(down) if missing == "UNREACHABLE" else []
+    if exchange.cloud.settings.unreachable_spelling == "region":  # then nothing names the zone
+        zones -= set(unreachables)
     items: Json = {
         f"zones/{zone}": _warning(missing if zone in down else "NO_RESULTS_ON_PAGE", zone)
         for zone in sorted(zones)
@@ -191,5 +193,6 @@ def _spell_unreachable(exchange: Exchange, zone: str) -> str:
         "scope": f"zones/{zone}",
         "name": zone,
         "url": f"{API}/projects/{exchange.call.project}/zones/{zone}",
+        "region": f"regions/{region_of(zone)}",
         "opaque": "some locations",
     }[exchange.cloud.settings.unreachable_spelling]

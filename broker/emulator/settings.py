@@ -34,7 +34,7 @@ class Switches(BaseModel):
     # Listings
     unversioned_listing: Literal["all_or_error", "partial"] = "all_or_error"
     version_with_partial_success: Literal["ignored", "invalid"] = "ignored"
-    unreachable_spelling: Literal["scope", "name", "url", "opaque"] = "scope"
+    unreachable_spelling: Literal["scope", "name", "url", "opaque", "region"] = "scope"
     missing_zone_warning: Literal["UNREACHABLE", "PARTIAL_SUCCESS"] = "UNREACHABLE"
     empty_label_filter: Literal["matched", "missed"] = "matched"
     pages: Literal["full", "short", "some_empty"] = "full"

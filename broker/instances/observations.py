@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
 
 from sqlalchemy import select
@@ -86,8 +86,13 @@ def _has_pinned_key(vm: Instance) -> bool:
 
 
 def _apply_facts(tx: Transaction, vm: Instance, facts: Facts) -> None:
+    if vm.status == "PENDING" != facts.status:  # it was queued for capacity, and couldn't publish
+        never_ran = vm.started_at == vm.created_at and vm.read_at is None
+        outages.add(tx, vm.source, vm.ref, vm.created_at if never_ran else vm.status_since)
     if (vm.status, vm.started_at) != (facts.status, facts.started_at):
         vm.status_since = tx.now
+        if vm.read_at and vm.read_at >= tx.now:  # the clock was set back
+            vm.read_at = tx.now - timedelta(milliseconds=1)
     if vm.labels != facts.labels:
         vm.label_index = [Label(key=key, value=value) for key, value in facts.labels.items()]
     for field in fields(facts):
@@ -118,7 +123,7 @@ def _note_read(tx: Transaction, vm: Instance, seen: Observation) -> None:
     elif seen.read_at:
         if vm.unreadable_since and not _has_pinned_key(vm):
             outages.add(tx, vm.source, vm.ref, vm.unreadable_since)
-        vm.read_at = max(seen.read_at, vm.read_at or seen.read_at)
+        vm.read_at = min(max(seen.read_at, vm.read_at or seen.read_at), tx.now)
         vm.read_fault = vm.unreadable_since = None
     if seen.reading and vm.selected:
         vm.read_digest, vm.read_flags = seen.reading.digest, sorted(seen.reading.flags)

@@ -5,18 +5,20 @@ from collections.abc import Sequence
 from sqlalchemy import select
 
 from broker.instances import observations, source_health
+from broker.model import KeyState
 from broker.runtime import queries
 from broker.runtime.jobs import HeldLease
 from broker.store import leases
-from broker.store.tables import Instance, SourceHealth
+from broker.store.tables import Instance, Key, SourceHealth
 from broker.store.transaction import Snapshot
 
 
 async def close_removed_projects(lease: HeldLease) -> None:
-    """No poller runs for a project that left the settings, so housekeeping does this for it."""
+    """For each project that left the settings, start the watch for deletions, or end it."""
     for project in await lease.runtime.read(_abandoned_projects):
         await apply_settings(lease, project)
         await lease.write(source_health.open_project, project)
+        await lease.write(source_health.settle_project, project)
 
 
 async def apply_settings(lease: HeldLease, project: str) -> None:
@@ -31,7 +33,11 @@ def _existing(db: Snapshot, project: str) -> Sequence[str]:
 
 
 def _abandoned_projects(db: Snapshot) -> list[str]:
-    """Those that were taken out of the settings, and that no other replica still polls."""
+    """Those that were taken out of the settings, and that no replica polls."""
     offered = leases.offered(db)
-    once_polled = set(db.session.scalars(select(SourceHealth.project)))
-    return [p for p in once_polled - set(db.settings.projects) if leases.polling(p) not in offered]
+    keyed = select(Instance.project).join(Instance.keys).where(Key.state == KeyState.APPROVED)
+    query = select(SourceHealth.project).union(
+        keyed.where(Instance.project.not_in(db.settings.projects))
+    )
+    removed = set(db.session.scalars(query)) - set(db.settings.projects)
+    return [project for project in removed if leases.polling(project) not in offered]

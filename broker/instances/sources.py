@@ -4,11 +4,12 @@ from datetime import timedelta
 from typing import Annotated, Literal
 
 from pydantic import Field
-from sqlalchemy import func, select
+from sqlalchemy import Label, SQLColumnExpression, func, select
 from typing_extensions import TypedDict
 
 from broker.auth import visibility
-from broker.instances import outages
+from broker.config import Source
+from broker.instances import outages, source_health
 from broker.model import Principal
 from broker.runtime.queries import Time
 from broker.store import leases
@@ -17,7 +18,7 @@ from broker.store.transaction import Snapshot, iso
 
 STALE_AFTER = timedelta(minutes=1)
 
-Health = Literal["starting", "ok", "degraded", "stale", "failing"]
+Health = Literal["starting", "ok", "degraded", "behind", "stale", "failing"]
 
 
 class SourceFault(TypedDict):
@@ -49,6 +50,10 @@ class SourceView(TypedDict):
     failing_since: Time | None
     unreachable_zones: list[str]
     listed_at: Time | None
+    listing_seconds: Annotated[float | None, Field(description="How long the last listing took.")]
+    deletion_check_lag_seconds: Annotated[
+        float, Field(description="How overdue the oldest check for a deleted VM was by then.")
+    ]
     instances: int
     polled_by: Annotated[str | None, Field(description="The replica that polls the project.")]
     calls_per_minute: Annotated[int, Field(description="The budget of each region.")]
@@ -56,12 +61,37 @@ class SourceView(TypedDict):
 
 
 def describe(db: Snapshot, who: Principal) -> list[SourceView]:
+    return _describe(db, visibility.sources(db.settings, who), Instance.source)
+
+
+def describe_removed(db: Snapshot, who: Principal) -> list[SourceView]:
+    """The projects that no source names any more, but that still have approved keys."""
+    stand_ins = [
+        Source.model_construct(project=project, name=project + source_health.REMOVED, labels={})
+        for project in source_health.removed_projects(db)
+        if who.sees(project)
+    ]
+    if not stand_ins:
+        return []
+    described = _describe(db, stand_ins, Instance.project + source_health.REMOVED)
+    for fault in (fault for view in described for fault in view["faults"]):
+        fault["detail"] += (
+            " Until then, deleted VMs keep their approved keys."
+            " To stop watching the project, revoke those with `broker keys reject`."
+        )
+    return described
+
+
+def _describe(
+    db: Snapshot, sources: list[Source], counted_under: SQLColumnExpression[str]
+) -> list[SourceView]:
     healths = {row.name: row for row in db.session.scalars(select(SourceHealth))}
     held = {row.name: row for row in db.session.scalars(select(Lease))}
-    existing = select(Instance.source, func.count()).where(Instance.gone_at.is_(None))
-    counts = dict(db.session.execute(existing.group_by(Instance.source)).all())
+    name: Label[str] = counted_under.label("counted_under")
+    existing = select(name, func.count()).where(Instance.gone_at.is_(None)).group_by(name)
+    counts = dict(db.session.execute(existing).all())
     described: list[SourceView] = []
-    for source in visibility.sources(db.settings, who):
+    for source in sources:
         row = healths.get(source.name) or SourceHealth(faults=[], unreachable=[])
         lease = held.get(leases.polling(source.project))
         described.append(
@@ -75,6 +105,8 @@ def describe(db: Snapshot, who: Principal) -> list[SourceView]:
                 "failing_since": iso(row.failing_since) if row.failing_since else None,
                 "unreachable_zones": row.unreachable,
                 "listed_at": iso(row.listed_at) if row.listed_at else None,
+                "listing_seconds": row.listing_seconds,
+                "deletion_check_lag_seconds": row.check_lag_seconds or 0,
                 "instances": counts.get(source.name, 0),
                 "polled_by": lease.replica if lease and lease.expires_at > db.now else None,
                 "calls_per_minute": db.settings.compute.calls_per_minute,
@@ -91,4 +123,6 @@ def _health(db: Snapshot, row: SourceHealth) -> Health:
         return "starting"
     if outages.is_gap(db, row.listed_at + STALE_AFTER, db.now):
         return "stale"
+    if max(row.listing_seconds or 0, row.check_lag_seconds or 0) > db.settings.compute.minute:
+        return "behind"
     return "degraded" if row.unreachable else "ok"

@@ -35,9 +35,10 @@ class Calls:
     lease: HeldLease
     health: Health
     tasks: asyncio.TaskGroup
+    inherited: Mapping[str, Any]
 
     def __post_init__(self) -> None:
-        handover = self.lease.claim.handover
+        handover = self.inherited
         self._queues: dict[str, CallQueue] = {}
         self._unreported_until = min(handover.get(ABANDONED_AT, 0) + RENEW_SECONDS, clock())
         self._budgets = {r: self._new_budget(r) for r in handover.get("spending", {})}
@@ -98,7 +99,7 @@ class Calls:
         return self._queues[region]
 
     def _new_budget(self, region: str) -> Budget:
-        settings, handover = self.lease.runtime.settings.compute, self.lease.claim.handover
+        settings, handover = self.lease.runtime.settings.compute, self.inherited
         budget = Budget(settings.calls_per_minute, settings.minute)
         if spending := handover.get("spending", {}).get(region):
             budget.inherit(spending, handover["recent"][region], clock())

@@ -1,7 +1,10 @@
 """The pollers' time."""
 
 import time
-from datetime import UTC, datetime, timedelta
+from collections.abc import Mapping
+from typing import Any
+
+from broker.store.leases import ABANDONED_AT
 
 _EPOCH_OFFSET = time.time() - time.monotonic()
 
@@ -16,6 +19,19 @@ def stepped() -> int:
     return round(time.time() - clock())
 
 
-def dated(moment: float) -> datetime:
-    """The date and time of a reading of `clock`, by the system's clock as it is now."""
-    return datetime.now(UTC) - timedelta(seconds=clock() - moment)
+def moved(handover: Mapping[str, Any], seconds: int) -> dict[str, Any]:
+    """A handover with its times moved. It is stored by the system's clock, which replicas share."""
+    result = dict(handover)
+    if seconds and "reads" in handover:
+        minutes = round(seconds / 60) * 60
+        result[ABANDONED_AT] = handover[ABANDONED_AT] + seconds
+        result["reads"] = {ref: [t + seconds for t in ts] for ref, ts in handover["reads"].items()}
+        result["recent"] = {
+            region: [(t + seconds, n) for t, n in calls]
+            for region, calls in handover["recent"].items()
+        }
+        result["spending"] = {
+            region: {**spent, "by_minute": [(t + minutes, n) for t, n in spent["by_minute"]]}
+            for region, spent in handover["spending"].items()
+        }
+    return result

@@ -5,10 +5,9 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from broker.instances import source_health
+from broker.instances import outages, source_health
 from broker.instances.tracking import Listed, Tracked
 from broker.model import instance_ref
-from broker.pollers import faults
 from broker.pollers.budget import Priority
 from broker.pollers.calls import Calls
 from broker.pollers.clock import clock
@@ -33,14 +32,20 @@ class Discovery:
     # The VMs that the previous listing left to be looked up.
     _looked_up: set[str] = field(default_factory=set)
 
+    def __post_init__(self) -> None:
+        sources, project = self.lease.runtime.settings.sources, self.calls.project
+        # Empty once the project's sources are removed. Then only its known VMs are watched.
+        self._selectors = {str(s.labels): s.labels for s in sources if s.project == project}
+
     async def list_project(self) -> None:
+        await self.lease.write(source_health.record_listing_start, self.calls.project)
         vms, began = self.vms, clock()
         listed: set[str] = set()
         changed: list[Listed] = []
         unreachable: set[str] = set()
         pages = 0
         try:
-            async for page in self._pages(detailed=not vms.by_ref):
+            async for page in self._pages(detailed=bool(self._selectors) and not vms.by_ref):
                 pages += 1
                 unreachable |= page.unreachable
                 listed.update(await self._take_in(page, began))
@@ -51,19 +56,30 @@ class Discovery:
         for ref in vms.unselected.keys() - listed:
             del vms.unselected[ref]
         self._check_missing(vms.by_ref.keys() - listed, unreachable, {vm.name for vm in changed})
-        await self.lease.write(
-            source_health.record_listing, self.calls.project, clock() - began, sorted(unreachable)
-        )
-        await self._fetch_details(changed, pages)
+        await self._record(began, unreachable)
+        await self._fetch_details(changed, pages, unreachable)
 
-    async def _fetch_details(self, changed: list[Listed], pages: int) -> None:
+    async def _record(self, began: float, unreachable: set[str]) -> None:
+        now, project = clock(), self.calls.project
+        unlisted = (self.vms.by_ref[ref] for ref in self.vms.unlisted if ref in self.vms.by_ref)
+        checks = [self._next_check(vm) for vm in unlisted]
+        lag = max([0, *(now - due for priority, due in checks if priority is not Priority.SETTLED)])
+        await self.lease.write(
+            source_health.record_listing, project, now - began, sorted(unreachable), lag
+        )
+
+    async def _fetch_details(
+        self, changed: list[Listed], pages: int, unreachable: set[str]
+    ) -> None:
         # Lookups that haven't worked since the last listing may be failing, or stuck in the queue.
         overdue = any(self._ref(vm) in self._looked_up for vm in changed)
         if overdue or len(changed) > LOOKUPS_A_PAGE * pages:
             with suppress(ComputeError):
+                await self.lease.write(source_health.record_listing_start, self.calls.project)
                 began = clock()
                 async for page in self._pages(detailed=True):
                     await self._take_in(page, began)
+                await self._record(began, unreachable)
         remaining = list(filter(self._is_changed, changed))
         self._looked_up = set() if overdue else set(map(self._ref, remaining))
         for vm in remaining:
@@ -97,7 +113,7 @@ class Discovery:
             self.lookups.cancel_unless_requested(vm.zone, vm.instance_id)
         for ref in missing:
             vm = vms.by_ref[ref]
-            if vm.zone in unreachable or faults.ANY_ZONE in unreachable:
+            if unreachable.intersection(outages.places(vm.zone)):
                 continue
             vms.unlisted[ref] = before.get(ref, now)
             if vm.name in new_names or len(vms.named(vm.zone, vm.name)) > 1:
@@ -110,21 +126,24 @@ class Discovery:
         """When to look for a VM that isn't listed."""
         compute = self.lease.runtime.settings.compute
         missing_since, seen_at = self.vms.unlisted[vm.ref], self.vms.described_at.get(vm.ref, 0)
-        if vm.selected and seen_at < missing_since:
+        if (vm.selected or not self._selectors) and seen_at < missing_since:
             return Priority.DELETION, missing_since
         # It is known to be missing for another reason, so listings won't show its deletion.
         due = max(missing_since, seen_at + min(compute.minute, compute.settled_seconds))
         return Priority.RECHECK if vm.has_key else Priority.SETTLED, due
 
     async def _pages(self, *, detailed: bool) -> AsyncIterator[Page]:
-        sources, project = self.lease.runtime.settings.sources, self.calls.project
-        for labels in {str(s.labels): s.labels for s in sources if s.project == project}.values():
+        for labels in self._selectors.values() or [{}]:
             async for page in self.calls.pages(labels, Priority.KEYLESS, detailed=detailed):
                 yield page
 
     def _is_changed(self, vm: Listed) -> bool:
         """Whether a listed VM is new, or differs from what was last seen of it."""
-        return vm not in self.vms.by_listed and self.vms.unselected.get(self._ref(vm)) != vm.etag
+        if vm in self.vms.by_listed:
+            return False
+        ref = self._ref(vm)
+        watched = bool(self._selectors) or ref in self.vms.by_ref
+        return watched and self.vms.unselected.get(ref) != vm.etag
 
     def _ref(self, vm: Listed) -> str:
         return instance_ref(self.calls.project, vm.zone, vm.instance_id)

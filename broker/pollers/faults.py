@@ -7,8 +7,6 @@ from broker.model import Fault
 QUOTA = "quota_exceeded"
 # The request was wrong, not the project: someone named a zone that doesn't exist, say.
 INVALID = "invalid_request"
-# In place of an unreachable zone whose name we can't make out.
-ANY_ZONE = "*"
 
 
 def refused(method: str, project: str, status: int, reasons: Collection[str], said: str) -> Fault:

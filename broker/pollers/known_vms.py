@@ -3,13 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from datetime import datetime, timedelta
 
 from broker.instances import observations
 from broker.instances.facts import Facts
 from broker.instances.observations import Observation
 from broker.instances.tracking import Listed, Tracked
 from broker.model import instance_ref
-from broker.pollers.clock import clock, dated
+from broker.pollers.clock import clock
 from broker.pollers.compute import LIST_SECONDS
 from broker.pollers.open_requests import OpenRequests
 from broker.pollers.read_state import ReadState
@@ -35,6 +36,7 @@ class KnownVms:
         self.described_at: dict[str, float] = {}
         self._gone_at: dict[str, float] = {}
         self._settings = lease.runtime.settings
+        self._database = lease.runtime.database
         self._requests = requests
         self._on_change = on_change
         self._records = Batcher(lease.write, observations.record)
@@ -42,6 +44,10 @@ class KnownVms:
     def named(self, zone: str, name: str) -> list[Tracked]:
         """More than one only while a predecessor's deletion is unconfirmed. The newest is last."""
         return [self.by_ref[ref] for ref in self._refs_by_name.get((zone, name), ())]
+
+    def dated(self, moment: float) -> datetime:
+        """A reading of `clock`, as a time by the database's clock."""
+        return self._database.now() - timedelta(seconds=clock() - moment)
 
     def track(self, vm: Tracked, state: ReadState | None = None) -> None:
         old, self.by_ref[vm.ref] = self.by_ref.get(vm.ref), vm
@@ -104,7 +110,7 @@ class KnownVms:
             return
         # Ids never come back, so a VM with the name before the read and after had it throughout.
         if change.name == name:
-            seen = replace(seen, read_at=dated(change.began), reading=change.reading)
+            seen = replace(seen, read_at=self.dated(change.began), reading=change.reading)
         await self.record(seen)
         state.settle(change)
         if vm := self.by_ref.get(seen.ref):

@@ -2,15 +2,12 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from typing import Any
-
-from apscheduler.schedulers.asyncio import AsyncIOScheduler
 
 from broker.instances import settings_changes, source_health, tracking
 from broker.pollers.budget import Priority
 from broker.pollers.calls import Calls
-from broker.pollers.clock import clock
+from broker.pollers.clock import clock, moved, stepped
 from broker.pollers.compute import Compute
 from broker.pollers.discovery import Discovery
 from broker.pollers.fleet_members import FleetMembers
@@ -30,11 +27,9 @@ TIDY_SECONDS = 2
 class ProjectPoller:
     """If a write fails, the poller ends, and a new one starts from what the database holds."""
 
-    def __init__(
-        self, compute: Compute, timer: AsyncIOScheduler, project: str, lease: HeldLease
-    ) -> None:
+    def __init__(self, compute: Compute, project: str, lease: HeldLease) -> None:
         settings, minute = lease.runtime.settings, lease.runtime.settings.compute.minute
-        self._timer = timer
+        inherited = moved(lease.claim.handover, -stepped())
         self._project = project
         self._lease = lease
         self._tasks = asyncio.TaskGroup()
@@ -43,8 +38,8 @@ class ProjectPoller:
         self._requests = requests = OpenRequests(on_answer=self._answer)
         self._vms = vms = KnownVms(lease, requests, lambda vm: self._reader.plan(vm))
         self._health = Health(lease, project, requests, vms.count_by_zone)
-        self._calls = calls = Calls(compute, project, lease, self._health, self._tasks)
-        self._recent_reads = RecentReads(lease.claim.handover, minute)
+        self._calls = calls = Calls(compute, project, lease, self._health, self._tasks, inherited)
+        self._recent_reads = RecentReads(inherited, minute)
         self._lookups = lookups = Lookups(calls, vms, requests, minute, self._listing_due.set)
         self._reader: Reader = Reader(settings, calls, vms, lookups, requests, self._recent_reads)
         self._discovery = Discovery(lease, calls, vms, lookups, requests)
@@ -57,10 +52,9 @@ class ProjectPoller:
         async with self._tasks:
             await self._load()
             self._tasks.create_task(self._fleets.run())
-            with ExitStack() as stack:
-                stack.enter_context(runtime.listening(lambda changes: self._take(changes.requests)))
-                self._every(stack, settings.list_seconds, self._listing_due.set)
-                self._every(stack, TIDY_SECONDS, self._tidy)
+            self._tasks.create_task(_every(settings.list_seconds, self._listing_due.set))
+            self._tasks.create_task(_every(TIDY_SECONDS, self._tidy))
+            with runtime.listening(lambda changes: self._take(changes.requests)):
                 self._take(await runtime.read(poll_requests.load, project=self._project))
                 while True:
                     self._listing_due.clear()
@@ -70,7 +64,8 @@ class ProjectPoller:
                     await self._listing_due.wait()
 
     def handover(self) -> dict[str, Any]:
-        return self._calls.handover(clock()) | self._recent_reads.handover(clock())
+        now = clock()
+        return moved(self._calls.handover(now) | self._recent_reads.handover(now), stepped())
 
     async def _load(self) -> None:
         lease, project, began = self._lease, self._project, clock()
@@ -79,13 +74,7 @@ class ProjectPoller:
             await settings_changes.apply_settings(lease, project)
             await lease.write(source_health.settle_project, project)
         for vm in await lease.runtime.read(tracking.load, project):
-            self._vms.track(vm, self._recent_reads.restore(vm.ref, vm.read_at, began))
-
-    def _every(self, stack: ExitStack, seconds: float, action: Callable[[], None]) -> None:
-        async def on_the_loop() -> None:
-            action()
-
-        stack.callback(self._timer.add_job(on_the_loop, "interval", seconds=seconds).remove)
+            self._vms.track(vm, self._recent_reads.restore(vm.ref, vm.read_at - stepped(), began))
 
     async def _retest_faults(self) -> None:
         """Only a call that works clears its fault, and some calls are rarely made."""
@@ -141,3 +130,9 @@ class ProjectPoller:
     async def _send_answers(self) -> None:
         answers, self._answers = self._answers, {}
         await self._lease.write(poll_requests.answer, answers)
+
+
+async def _every(seconds: float, action: Callable[[], None]) -> None:
+    while True:
+        await asyncio.sleep(seconds)
+        action()

@@ -12,7 +12,7 @@ from broker.instances.tracking import Tracked
 from broker.pollers import schedule
 from broker.pollers.budget import Priority
 from broker.pollers.calls import Calls
-from broker.pollers.clock import clock, dated
+from broker.pollers.clock import clock
 from broker.pollers.compute import ComputeError, NoSuchInstance, Oversized
 from broker.pollers.known_vms import KnownVms
 from broker.pollers.lookups import Lookups
@@ -103,7 +103,8 @@ class Reader:
         return state.answered(source, path, values)
 
     async def _found_no_change(self, vm: Tracked, began: float, priority: Priority) -> None:
-        requested, seen = priority <= Priority.REQUESTED, Observation(vm.ref, read_at=dated(began))
+        requested = priority <= Priority.REQUESTED
+        seen = Observation(vm.ref, read_at=self.vms.dated(began))
         if requested:  # the name may be another VM's by now
             self.lookups.schedule(vm.zone, vm.name, Priority.REQUESTED, clock())
         if requested or vm.read_fault or vm.unread:

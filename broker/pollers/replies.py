@@ -16,10 +16,10 @@ import orjson
 from google.cloud import compute_v1
 from google.protobuf.json_format import ParseDict, ParseError
 
+from broker.instances import outages
 from broker.instances.facts import Facts
 from broker.instances.tracking import Listed
 from broker.model import NAME_PATTERN
-from broker.pollers import faults
 
 BRIEF_FIELDS = "id,name,status,fingerprint"
 ALL_FIELDS = (
@@ -44,11 +44,11 @@ class Page(NamedTuple):
 
 def page(project: str, body: bytes, *, detailed: bool) -> Page:
     with _parsed(body) as listing:
-        vms, unreachable = {}, set(map(_zone_or_all, listing.get("unreachables", ())))
+        vms, unreachable = {}, set(map(_place, listing.get("unreachables", ())))
         for scope, found in listing.get("items", {}).items():
             zone = scope.removeprefix("zones/")
             if found.get("warning", {}).get("code") in ("UNREACHABLE", "PARTIAL_SUCCESS"):
-                unreachable.add(_zone_or_all(scope))
+                unreachable.add(_place(scope))
             for vm in found.get("instances", ()):
                 listed = Listed(zone, vm["id"], vm["name"], vm.get("status", ""), _etag(vm))
                 vms[listed] = _facts(project, zone, vm) if detailed else None
@@ -109,9 +109,10 @@ def _facts(project: str, zone: str, fields: dict[str, Any]) -> Facts:
     )
 
 
-def _zone_or_all(scope: str) -> str:
-    zone = scope.rpartition("/")[2]
-    return zone if re.fullmatch(r"[a-z]+-[a-z]+\d+-[a-z0-9]+", zone) else faults.ANY_ZONE
+def _place(scope: str) -> str:
+    """The zone or region that a scope names, however it is spelt."""
+    name = scope.rpartition("/")[2]
+    return name if re.fullmatch(r"[a-z]+-[a-z]+\d+(-[a-z0-9]+)?", name) else outages.ANYWHERE
 
 
 def _attributes_enabled(vm: Any, metadata: Mapping[str, str]) -> bool | None:

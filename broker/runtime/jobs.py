@@ -12,9 +12,10 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 import structlog
 
 from broker.errors import Unavailable
+from broker.runtime.clock_steps import ClockSteps
 from broker.runtime.runtime import Runtime
 from broker.store import leases, source_names
-from broker.store.transaction import Transaction
+from broker.store.transaction import Snapshot, Transaction
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -60,6 +61,9 @@ class Job(Protocol):
         """What the next replica to run this job finds in its `claim.handover`."""
 
 
+Jobs = Mapping[str, Callable[[HeldLease], Job]]
+
+
 @dataclass(slots=True)
 class _Running:
     lease: HeldLease
@@ -68,9 +72,12 @@ class _Running:
 
 
 class JobRunner:
-    def __init__(self, runtime: Runtime, jobs: Mapping[str, Callable[[HeldLease], Job]]) -> None:
+    def __init__(self, runtime: Runtime, jobs: Callable[[Snapshot], Jobs]) -> None:
+        """`jobs` is called at each renewal, since some jobs depend on what is stored."""
         self._runtime = runtime
-        self._jobs = jobs
+        self._find_jobs = jobs
+        self._jobs: Jobs = {}
+        self._clock_steps = ClockSteps()
         self._replica = f"{socket.gethostname()}-{secrets.token_hex(4)}"
         self._running: dict[str, _Running] = {}
         self._turns = asyncio.Lock()
@@ -113,6 +120,8 @@ class JobRunner:
 
     def _claim(self, tx: Transaction, handovers: dict[str, dict[str, Any]]) -> list[leases.Claim]:
         source_names.record(tx)  # before a job of this replica can use a name in an event
+        self._clock_steps.correct(tx)
+        self._jobs = self._find_jobs(tx)
         if not self._runtime.database.backend.shared and not self._running:
             leases.release_all(tx)
         elif self._failing:

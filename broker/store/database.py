@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Self
 
@@ -28,6 +28,8 @@ class Database:
     def __init__(self, settings: Settings, clock: Callable[[], datetime] = _system_clock) -> None:
         self.settings = settings
         self.clock = clock
+        # How far the database's clock was ahead of this machine's, at the last write.
+        self._ahead = timedelta()
         self.backend = engines.connect(settings.database.get_secret_value())
         try:
             with self._opening():
@@ -45,6 +47,10 @@ class Database:
     def close(self) -> None:
         self.backend.engine.dispose()
 
+    def now(self) -> datetime:
+        """The time by the database's clock, which all replicas go by."""
+        return self.clock() + self._ahead
+
     def verify(self) -> None:
         """Damage that went unseen could hide a ban or an approval."""
         with self._opening(), self.backend.engine.connect() as connection:
@@ -61,12 +67,13 @@ class Database:
         with self._connection() as connection:
             self.backend.begin_read(connection)
             with Session(connection, autoflush=False) as session:
-                yield Snapshot(session, self.settings, self.clock())
+                yield Snapshot(session, self.settings, self.now())
 
     @contextmanager
     def write(self) -> Iterator[Transaction]:
         with self._connection() as connection:
             head = self.backend.begin_write(connection)
+            self._ahead = head.now - self.clock() if head.now else timedelta()
             with Session(connection) as session:
                 # Replicas agree on the database's time, not on their own.
                 now = head.now or self.clock()

@@ -19,6 +19,7 @@ def upgrade() -> None:
     _remember_source_names()
     _notice_stalled_endpoints()
     _make_events_searchable()
+    _store_how_listings_go()
 
 
 def _rename_columns() -> None:
@@ -184,3 +185,9 @@ def _make_events_searchable() -> None:
         sqlite_where=has_actor,
         postgresql_where=has_actor,
     )
+
+
+def _store_how_listings_go() -> None:
+    op.add_column("sources", sa.Column("listing_began_at", sa.DateTime(), nullable=True))
+    op.add_column("sources", sa.Column("listing_seconds", sa.Double(), nullable=True))
+    op.add_column("sources", sa.Column("check_lag_seconds", sa.Double(), nullable=True))

@@ -11,6 +11,8 @@ tests:
       - {series: 'broker_source_health{source="s", health="failing"}', values: 0x9 1 1 0x80}
       - {series: 'broker_source_health{source="s", health="degraded"}', values: 0x9 1x5 0x80}
       - {series: 'broker_source_staleness_seconds{source="s"}', values: 10x90}
+      - {series: 'broker_source_listing_seconds{source="s"}', values: 20x9 90x5 20x80}
+      - {series: 'broker_source_deletion_check_lag_seconds{source="s"}', values: 0x9 70 130 0x80}
       - {series: 'broker_compute_quota_errors_total{project="p", region="r"}', values: 0x9 5x80}
       - {series: 'broker_compute_budget_used_ratio{project="p", region="r"}', values: 1x9 0.5x80}
       - {series: 'broker_creation_to_approval_seconds{source="s", quantile="0.5"}', values: 80x90}
@@ -48,6 +50,8 @@ tests:
       - {series: 'broker_source_health{source="f", health="failing", instance="a"}', values: 1x90}
       - {series: 'broker_source_health{source="f", health="failing", instance="b"}', values: 1x90}
       - {series: 'broker_source_health{source="d", health="degraded"}', values: 1x90}
+      - {series: 'broker_source_listing_seconds{source="slow"}', values: 70x90}
+      - {series: 'broker_source_deletion_check_lag_seconds{source="late"}', values: 0+60x90}
       - {series: 'broker_source_staleness_seconds{source="f"}', values: 0+60x90}
       - {series: 'broker_source_staleness_seconds{source="s"}', values: 0+60x90}
       - {series: 'broker_compute_quota_errors_total{project="p", region="r"}', values: 0+1x90}
@@ -76,6 +80,8 @@ tests:
           - {labels: '{alertname="BrokerDown"}', value: 1}
           - {labels: '{alertname="BrokerSourceFailing", source="f"}', value: 1}
           - {labels: '{alertname="BrokerSourceStale", source="s"}', value: 1}
+          - {labels: '{alertname="BrokerListingsSlow", source="slow"}', value: 1}
+          - {labels: '{alertname="BrokerDeletionChecksBehind", source="late"}', value: 1}
           - {labels: '{alertname="BrokerZoneUnreachable", source="d"}', value: 1}
           - {labels: '{alertname="BrokerQuotaErrors"}', value: 1}
           - {labels: '{alertname="BrokerBudgetSpent"}', value: 1}

@@ -218,7 +218,7 @@ EXPECTED = {
     "quota_metrics": [200, 403],
     "unversioned_listing": [503, 200],
     "version_with_partial_success": [200, 400],
-    "unreachable_spelling": ["zones/us", "us-east1", "https://", "some loc"],
+    "unreachable_spelling": ["zones/us", "us-east1", "https://", "some loc", "regions/"],
     "missing_zone_warning": [("UNREACHABLE", True), ("PARTIAL_SUCCESS", False)],
     "empty_label_filter": [True, False],
     "pages": [2, 1, 0],

@@ -1,6 +1,9 @@
 """How the sources and the masters are doing."""
 
+from typing import Annotated
+
 from fastapi import Response
+from pydantic import Field
 from typing_extensions import TypedDict
 
 from broker.api import problems, routing
@@ -15,6 +18,10 @@ router = routing.router("Sources and masters")
 
 class Sources(TypedDict):
     sources: list[sources.SourceView]
+    removed_projects: Annotated[
+        list[sources.SourceView],
+        Field(description="Projects that no source names, watched while they have approved keys."),
+    ]
 
 
 class Masters(TypedDict):
@@ -24,7 +31,8 @@ class Masters(TypedDict):
 @router.get("/sources", response_model=Sources)
 async def list_sources(runtime: TheRuntime, who: Reader, _: NoFilters) -> Response:
     """Each source's health, freshness and calls spent."""
-    return Json({"sources": await runtime.read(sources.describe, who)})
+    removed = await runtime.read(sources.describe_removed, who)
+    return Json({"sources": await runtime.read(sources.describe, who), "removed_projects": removed})
 
 
 @router.get("/masters", response_model=Masters)

@@ -33,6 +33,7 @@ def _load(db: Snapshot, who: Principal, wanted: search.Search) -> dict[str, obje
         "stages": summary.stages(db, who),
         "troubled_vms": list(attention.find(db, who)),
         "sources": sources.describe(db, who),
+        "removed_projects": sources.describe_removed(db, who),
         "masters": masters.describe(db, who),
         "endpoints": endpoints.describe(db, who) if who.scope.includes(Scope.ADMIN) else [],
         "shows_summary": shows_summary,

@@ -18,6 +18,7 @@ async def show_sources(page: pages.Reading) -> Response:
     return await page.show(
         "sources.html",
         sources=await page.runtime.read(sources.describe, page.who),
+        removed_projects=await page.runtime.read(sources.describe_removed, page.who),
         masters=await page.runtime.read(masters.describe, page.who),
         speed=page.runtime.settings.compute.speed,
     )

@@ -17,12 +17,17 @@ class SourceHealth(Base):
     # Of the settings that the project's VMs were last placed and judged by.
     settings_digest: Mapped[str]
     listed_at: Mapped[datetime | None]
+    # Of the listing that is under way or has failed.
+    listing_began_at: Mapped[datetime | None]
+    # How long the last listing took, and how overdue the oldest deletion check was at its end.
+    listing_seconds: Mapped[float | None]
+    check_lag_seconds: Mapped[float | None]
     unreachable: Mapped[list[str]]
     faults: Mapped[list[dict[str, Any]]] = mapped_column(JSON)
     failing_since: Mapped[datetime | None]
 
     def is_routine(self, columns: set[str]) -> bool:
-        return columns <= {"listed_at"}
+        return columns <= {"listed_at", "listing_began_at", "listing_seconds", "check_lag_seconds"}
 
 
 class Outage(Base):
@@ -31,7 +36,7 @@ class Outage(Base):
     __tablename__ = "outages"
 
     source: Mapped[str] = mapped_column(primary_key=True)
-    # A zone, an instance's ref, or "" for the whole source.
+    # One of `outages.places`, an instance's ref, or "" for the whole source.
     extent: Mapped[str] = mapped_column(primary_key=True)
     ended_at: Mapped[datetime] = mapped_column(primary_key=True)
     began_at: Mapped[datetime] = mapped_column(primary_key=True)
