@@ -45,6 +45,19 @@ def test_each_fault_of_the_disk_is_named(site, master, new_machine, joins):
     joins(machine)
 
 
+def test_a_hash_that_cannot_check_the_fingerprint_is_named(site, new_machine, joins):
+    machine = new_machine(vm={"age_seconds": 7200})  # held, so it can't learn the master's key
+    machine.write("/etc/salt/minion", "include: own\n", append=True)
+    machine.write("/etc/salt/own", "hash_type: sha512\n")
+    assert machine.boot().status.startswith("failed: Salt uses hash_type 'sha512'")
+
+    site.broker.await_key(machine.vm, "held")
+    site.act(machine.vm, "approve", machine.public_key)
+    machine.write("/etc/salt/own", "")
+    machine.run_script_again()
+    joins(machine)
+
+
 def test_a_wrong_fingerprint_is_named(site, master, new_machine, joins):
     machine = new_machine(salt_master_finger=bytes(32).hex(":")).boot()
     assert machine.status.startswith("failed: bootstrap-salt-master-finger is not that of")

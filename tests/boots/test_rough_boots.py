@@ -24,6 +24,13 @@ def test_a_rough_script_still_leaves_a_status(site, new_machine, joins):
     joins(machine)
 
 
+def test_a_guest_script_that_is_stopped_says_so(new_machine):
+    machine = new_machine(salt_master=None, script="touch /root/began; sleep 300").boot(wait=False)
+    eventually((machine.root / "root/began").exists)
+    machine.run("systemctl kill google-startup-scripts")
+    assert eventually(lambda: machine.status).startswith("failed: the guest script was stopped")
+
+
 def test_a_script_that_reboots_the_vm_is_no_failure(site, new_machine, joins):
     script = "[ -e /root/rebooted ] || { touch /root/rebooted; systemctl reboot; exit 1; }"
     machine = new_machine(script=script).boot(wait=False)

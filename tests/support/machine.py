@@ -10,6 +10,7 @@ import ctypes
 import fcntl
 import grp
 import os
+import secrets
 import shutil
 import socket
 import struct
@@ -35,6 +36,7 @@ cgroup=$1; shift
 (
   echo 0 >"$cgroup/cgroup.procs"
   while "$@" </dev/null; [ $? = 133 ]; do :; done
+  echo 'The machine has halted.'
 ) &
 read -r _
 echo 1 >"$cgroup/cgroup.kill"
@@ -78,7 +80,9 @@ class Machine:
         self.port = SerialPort(vm) if port else None
         self._binds = [*binds, *(salt_bin(version).parent for version in SALT_VERSIONS)]
         self._power = None
-        self._folder = Path(tempfile.mkdtemp(prefix="machine-"))
+        # Its name is the container's too, and so must be a valid host name.
+        self._folder = Path(tempfile.gettempdir(), f"machine-{secrets.token_hex(6)}")
+        self._folder.mkdir(0o700)
         own_cgroup = Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip()
         self._cgroup = CGROUPS / own_cgroup / self._folder.name
         self.root = self._folder / "root"
@@ -249,5 +253,5 @@ class Machine:
 
     def _systemd_answers(self):
         console = (self._folder / "console").read_text()
-        assert "Failed to" not in console or self._first_process(), console
+        assert "The machine has halted." not in console, console
         return self._first_process() and not self.run("systemctl show", check=False).returncode

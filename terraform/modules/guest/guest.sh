@@ -195,7 +195,7 @@ stop_minion() {
   has_service || return 0
   timeout 3 systemctl stop salt-minion || true
   # shellcheck disable=SC2013 # these paths hold no blanks
-  for file in $(grep -ls salt-minion "$ROOT"/proc/[0-9]*/cmdline); do
+  for file in $(grep -ls /salt-minion "$ROOT"/proc/[0-9]*/cmdline); do
     pid=$(basename "${file%/*}")
     if in_service "$pid"; then kill -KILL "$pid" 2>/dev/null || true; fi
   done
@@ -228,19 +228,24 @@ is_connected() { [ -e "$pidfile" ] && [ -e "$schedule" ] && ! [ "$pidfile" -nt "
 
 minion_log() { journalctl --quiet --output cat "_SYSTEMD_INVOCATION_ID=${invocation#*=}"; }
 
+# An orderly restart, as by a state, doesn't count. One by systemd's Restart= does.
+has_exited() {
+  systemctl show --property SubState salt-minion | grep -qE '=(dead|failed|auto-restart)' ||
+    [ "$(systemctl show --property NRestarts salt-minion)" != "$restarts" ]
+}
+
 # What a minion logs when it stays up but can never sign in.
 HOPELESS='did not (authenticate|validate)|bad (enc|sig) algo|Unexpected error while connecting'
 
 # Salt tells systemd that it has started before it reads its settings, so watch it for a while.
 # One that is still waiting at the end has not failed: its key may be approved later.
 watch_minion() {
-  started=$(systemctl show --property MainPID salt-minion)
+  restarts=$(systemctl show --property NRestarts salt-minion)
   invocation=$(systemctl show --property InvocationID salt-minion)
   looks=0 since_loaded=0
   while [ $((looks += 1)) -le 60 ] && [ "$since_loaded" -lt 10 ]; do
     [ ! -e "$pidfile" ] || since_loaded=$((since_loaded + 1))
-    if ! systemctl is-active --quiet salt-minion ||
-      [ "$(systemctl show --property MainPID salt-minion)" != "$started" ]; then
+    if has_exited; then
       check_master_key
       error=$(minion_log | first_error)
       fail "salt-minion stopped right after it started${error:+: $error}." \
