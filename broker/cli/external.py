@@ -19,6 +19,8 @@ _PARAMETERS = (
     "equals",
     "instance_id",
     "count",
+    "max_failed",
+    "gate",
     "label",
     "timeout",
     "until",
@@ -72,8 +74,8 @@ def _query(text: bytes) -> Record:
             raise _malformed(f"gives {name!r} twice")
     if "for" not in query:
         raise _malformed("needs `for`, such as key, ready or NAMESPACE/KEY")
-    if "label" in query:
-        query["label"] = ["".join(label.split()) for label in query["label"].split(",")]
+    for name in query.keys() & {"label", "include"}:
+        query[name] = ["".join(each.split()) for each in query[name].split(",")]
     if "name" in query:
         query |= waiting.place(query["name"])
     return query

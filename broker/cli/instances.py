@@ -6,6 +6,7 @@ from broker.cli import naming, options, terminal
 from broker.cli.client import Client, Record, segment
 from broker.cli.failures import Exit, Failure
 from broker.cli.terminal import State
+from broker.errors import Problem
 from broker.model import Stage
 
 SHOWN_OF_A_VALUE = 100
@@ -138,7 +139,11 @@ def refresh(vm: str) -> None:
 
 
 def _published(vm: Record, attribute: str) -> str | dict[str, str]:
+    if vm["stale"]:
+        raise Problem(409, "stale", f"{vm['name']}'s attributes may be out of date. {vm['stale']}")
     namespace, _, key = attribute.partition("/")
+    if "oversized" in vm["flags"] and key not in vm["guest_attributes"].get(namespace, {}):
+        raise Problem(409, "oversized", f"{vm['name']} is oversized, so {attribute} is not stored.")
     try:
         values: dict[str, str] = vm["guest_attributes"][namespace]
         return values[key] if key else values

@@ -29,11 +29,12 @@ LEAST_SECONDS = 1
     "what",
     default="ready",
     show_default=True,
-    help="key, ready, NAMESPACE/KEY or NAMESPACE/.",
+    help="key, joined, ready, highstate, NAMESPACE/KEY or NAMESPACE/.",
 )
 @click.option("--equals", help="The value that NAMESPACE/KEY must have.")
 @click.option("--instance-id", help="Only the VM with this id, never another of its name.")
 @click.option("--count", type=int, help="Wait for at least this many VMs, in place of one VM.")
+@click.option("--max-failed", type=int, help="Give up once more than so many of them have failed.")
 @options.project
 @options.zone
 @options.labels
@@ -41,6 +42,12 @@ LEAST_SECONDS = 1
 @options.template
 @click.option("--timeout", default=DEFAULT_TIMEOUT, help="Such as 90s; at most 1h.  [default: 5m]")
 @click.option("--until", metavar="TIMESTAMP", help="Give up at this time, if that is sooner.")
+@click.option(
+    "--include",
+    type=click.Choice(["attributes", "facts"]),
+    multiple=True,
+    help="Add these to the JSON. Facts are addresses, labels, group and template.",
+)
 @options.as_json
 def wait(
     vm: str | None, what: str, labels: tuple[str, ...], as_json: bool, **given: object

@@ -118,6 +118,10 @@ class Cloud:
             created_at=created_at,
             started_at=None if booting else created_at,
         )
+        if spec.external_ip:
+            instance.echoed["networkInterfaces"] = [
+                {"accessConfigs": [{"natIP": spec.external_ip}]}
+            ]
         instance.set_status(spec.status)
         instance.set_service_account(spec.service_account)
         project.add(instance)

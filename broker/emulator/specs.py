@@ -90,6 +90,7 @@ class InstanceSpec(Spec):
     )
     service_account: Text | None = "default"
     hostname: Text | None = None
+    external_ip: Text | None = None
     group: Name | None = None
     template: Name | None = None
     disks: tuple[Disk, ...] = (BOOT_DISK,)

@@ -26,6 +26,9 @@ class Facts:
     template: str | None
     container_image: str | None
     internal_ip: str | None
+    external_ip: str | None
+    # Only if whoever created the VM chose one.
+    hostname: str | None
     disks: list[dict[str, str | bool]]
     salt_master: str | None = None  # the metadata `bootstrap-salt-master`
 
@@ -37,5 +40,3 @@ class Reading:
     values: Mapping[str, str]
     digest: str
     flags: frozenset[Flag] = frozenset()
-    # Set when only these attributes were read: any other stored one stands.
-    only: frozenset[str] | None = None

@@ -7,12 +7,12 @@ from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic import Field
-from sqlalchemy import ColumnElement, Select, func, select
+from sqlalchemy import ColumnElement, Select, func, select, true
 from typing_extensions import TypedDict
 
 from broker.errors import Problem
-from broker.instances import views
-from broker.model import Principal, Stage, instance_ref
+from broker.instances import staleness, views
+from broker.model import Flag, Principal, Stage, instance_ref
 from broker.runtime import queries
 from broker.store.tables import Attribute, Instance, Label
 from broker.store.transaction import Snapshot
@@ -24,7 +24,14 @@ ORDER = (Instance.project, Instance.zone, Instance.name, Instance.instance_id)
 FEW = 500
 _ROW_BYTES = 100
 
-_SHOWN = {"ref", "source_flag", "read_flags", *views.Instance.__annotations__}
+_SHOWN = {
+    "ref",
+    "selected",
+    "unreadable_since",
+    "source_flag",
+    "read_flags",
+    *views.Instance.__annotations__,
+}
 _SELECT_SHOWN = select(*(column for column in Instance.__table__.c if column.key in _SHOWN))
 
 
@@ -109,7 +116,12 @@ def get(db: Snapshot, who: Principal, address: Address) -> views.Instance:
 
 
 def attribute(db: Snapshot, who: Principal, address: Address, path: str) -> str:
-    row = db.session.get(Attribute, (find(db, who, address).ref, path))
+    vm = find(db, who, address)
+    if stale := staleness.cause(vm, db.now):
+        raise Problem(409, "stale", f"The VM's attributes may be out of date. {stale}")
+    row = db.session.get(Attribute, (vm.ref, path))
+    if row is None and Flag.OVERSIZED in vm.read_flags:
+        raise Problem(409, Flag.OVERSIZED, f"The VM is oversized, so {path} is not stored.")
     if row is None:
         detail = f"The VM has not published {path}. To wait for it, use /v1/wait."
         raise Problem(404, "unknown_attribute", detail)
@@ -131,10 +143,10 @@ def page(db: Snapshot, who: Principal, wanted: InstanceListing) -> InstanceList:
     }
 
 
-def sizes(db: Snapshot, refs: Sequence[str]) -> dict[str, int]:
+def sizes(db: Snapshot, refs: Sequence[str], path: str = "") -> dict[str, int]:
     """About how much memory each VM's attributes take, without fetching them."""
     size = func.sum(func.length(Attribute.value) + func.length(Attribute.path) + _ROW_BYTES)
-    query = select(Attribute.ref, size).group_by(Attribute.ref)
+    query = select(Attribute.ref, size).where(_at(path)).group_by(Attribute.ref)
     return dict.fromkeys(refs, 0) | dict(queries.rows_for(db, query, Attribute.ref, refs))
 
 
@@ -146,19 +158,21 @@ def _how_many_fit(db: Snapshot, refs: Sequence[str]) -> int:
 
 def _shown(db: Snapshot, vms: Sequence[Any]) -> dict[str, views.Instance]:
     published = attributes(db, [vm.ref for vm in vms])
-    return {vm.ref: views.instance(vm, published[vm.ref]) for vm in vms}
+    return {vm.ref: views.instance(vm, published[vm.ref], db.now) for vm in vms}
 
 
 def attributes(
     db: Snapshot, refs: Sequence[str], path: str = ""
 ) -> dict[str, views.GuestAttributes]:
     """All of each VM's attributes, or those of one `namespace/`, or the one at `namespace/key`."""
-    query = select(Attribute.ref, Attribute.path, Attribute.value)
-    if path.endswith("/"):
-        query = query.where(Attribute.path >= path, Attribute.path < path[:-1] + "0")  # "/" + 1
-    elif path:
-        query = query.where(Attribute.path == path)
+    query = select(Attribute.ref, Attribute.path, Attribute.value).where(_at(path))
     found = defaultdict(list)
     for ref, at, value in queries.rows_for(db, query, Attribute.ref, refs):
         found[ref].append((at, value))
     return {ref: views.nest(found[ref]) for ref in refs}
+
+
+def _at(path: str) -> ColumnElement[bool]:
+    if path.endswith("/"):
+        return (Attribute.path >= path) & (Attribute.path < path[:-1] + "0")  # "0" follows "/"
+    return Attribute.path == path if path else true()

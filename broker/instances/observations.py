@@ -131,8 +131,6 @@ def _note_read(tx: Transaction, vm: Instance, seen: Observation) -> None:
 
 def _store_attributes(tx: Transaction, vm: Instance, reading: Reading) -> None:
     query = select(Attribute).where(Attribute.ref == vm.ref)
-    if reading.only is not None:
-        query = query.where(Attribute.path.in_(reading.only))
     stored = {row.path: row for row in tx.session.scalars(query)}
     values = {p: v for p, v in reading.values.items() if not pem.holds_private_key(v)}
     for path in sorted(stored.keys() | values.keys()):

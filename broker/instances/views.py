@@ -1,11 +1,13 @@
 """A VM as users see it, in answers and in events alike."""
 
 from collections.abc import Iterable
+from datetime import datetime
 from typing import Annotated, Any, cast
 
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from broker.instances import staleness
 from broker.model import Flag, Stage
 from broker.runtime.queries import Time
 from broker.store import tables
@@ -32,6 +34,8 @@ class Description(Identity):
     template: str | None
     container_image: str | None
     internal_ip: str | None
+    external_ip: str | None
+    hostname: Annotated[str | None, Field(description="Null unless it has a custom one.")]
     service_account: str | None
     attributes_enabled: Annotated[bool | None, Field(description="Null if Compute doesn't say.")]
     disks: Annotated[
@@ -60,6 +64,7 @@ class Instance(Description):
     highstate: Annotated[Highstate | None, Field(description="The last that a master reported.")]
     read_at: Annotated[Time | None, Field(description="The last good read.")]
     read_fault: Annotated[str | None, Field(description="Why the last read failed, if it did.")]
+    stale: Annotated[str | None, Field(description="Why its attributes may be out of date.")]
     guest_attributes: GuestAttributes
 
 
@@ -85,6 +90,8 @@ def description(vm: tables.Instance) -> Description:
         "template": vm.template,
         "container_image": vm.container_image,
         "internal_ip": vm.internal_ip,
+        "external_ip": vm.external_ip,
+        "hostname": vm.hostname,
         "service_account": vm.service_account,
         "attributes_enabled": vm.attributes_enabled,
         "disks": vm.disks,
@@ -93,7 +100,7 @@ def description(vm: tables.Instance) -> Description:
     }
 
 
-def instance(vm: tables.Instance, attributes: GuestAttributes) -> Instance:
+def instance(vm: tables.Instance, attributes: GuestAttributes, now: datetime) -> Instance:
     return {
         **description(vm),
         "stage": vm.stage,
@@ -101,6 +108,7 @@ def instance(vm: tables.Instance, attributes: GuestAttributes) -> Instance:
         "highstate": cast(Highstate | None, vm.highstate),
         "read_at": iso(vm.read_at) if vm.read_at else None,
         "read_fault": vm.read_fault,
+        "stale": staleness.cause(vm, now),
         "guest_attributes": attributes,
     }
 

@@ -36,9 +36,8 @@ def of(source: Source, raw: Mapping[str, str], *, oversized: bool = False) -> Re
         Flag.PRIVATE_KEY: any(map(pem.holds_private_key, values.values())),
     }
     flags = sorted(flag for flag, applies in flagged.items() if applies)
-    if oversized:
+    if oversized:  # the others can't be kept up to date, so they are not kept at all
         values = {path: values[path] for path in needed if path in values}
     # With the key's place in the digest, a change to that setting makes every VM look new.
     content = orjson.dumps([source.key_attribute, flags, sorted(values.items())])
-    only = frozenset(needed) if oversized else None
-    return Reading(values, hashlib.sha256(content).hexdigest()[:32], frozenset(flags), only)
+    return Reading(values, hashlib.sha256(content).hexdigest()[:32], frozenset(flags))

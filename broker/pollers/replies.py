@@ -23,8 +23,8 @@ from broker.model import NAME_PATTERN
 
 BRIEF_FIELDS = "id,name,status,fingerprint"
 ALL_FIELDS = (
-    f"{BRIEF_FIELDS},labels,creationTimestamp,lastStartTimestamp,serviceAccounts/email,"
-    "networkInterfaces/networkIP,disks(deviceName,type,boot),metadata/items,"
+    f"{BRIEF_FIELDS},labels,hostname,creationTimestamp,lastStartTimestamp,serviceAccounts/email,"
+    "networkInterfaces(networkIP,accessConfigs/natIP),disks(deviceName,type,boot),metadata/items,"
     "resourceStatus/effectiveInstanceMetadata"
 )
 LISTING_FIELDS = "items/*/instances({}),items/*/warning/code,unreachables,nextPageToken"
@@ -104,6 +104,11 @@ def _facts(project: str, zone: str, fields: dict[str, Any]) -> Facts:
         template=_last_name(metadata.get("instance-template", ""), "instanceTemplates"),
         container_image=_container_image(metadata),
         internal_ip=next((nic.network_i_p for nic in vm.network_interfaces), None) or None,
+        external_ip=next(
+            (a.nat_i_p for nic in vm.network_interfaces for a in nic.access_configs if a.nat_i_p),
+            None,
+        ),
+        hostname=vm.hostname or None,
         disks=[{"device_name": d.device_name, "type": d.type_, "boot": d.boot} for d in vm.disks],
         salt_master=metadata.get("bootstrap-salt-master", "").strip()[:1000] or None,
     )

@@ -8,9 +8,11 @@ import asyncio
 import sys
 import time
 from collections.abc import Collection, Sequence
+from datetime import datetime
 from typing import NamedTuple
 
 from broker.auth.tokens import OWNER
+from broker.model import RUNNING
 from broker.runtime.poll_requests import Question
 from broker.runtime.runtime import Runtime
 from broker.store.transaction import ChangedVm, Snapshot
@@ -47,6 +49,7 @@ class FleetWait(Wait):
         self._runtime = runtime
         self._turns = turns
         self._lacking = lacking
+        self._began = runtime.database.clock()
         self._changes = 0
         self._changes_needed = 1
         self._timer: asyncio.TimerHandle | None = None
@@ -63,7 +66,7 @@ class FleetWait(Wait):
                 self._confirmed = set(self._in_round).difference(self.answer.unconfirmed)
                 self._in_round = ()
             self._changes, self._changes_needed = 0, sys.maxsize
-            judged = await self._runtime.read(_judge, self.request, self._confirmed)
+            judged = await self._runtime.read(_judge, self.request, self._confirmed, self._began)
         self._members, self._changes_needed = judged.members, judged.changes_needed
         if self._changes >= self._changes_needed:
             self.woken.set()
@@ -96,24 +99,52 @@ class FleetWait(Wait):
             self._timer = loop.call_later(seconds, self.woken.set)
 
 
-def _judge(db: Snapshot, request: WaitRequest, confirmed: Collection[str]) -> _Judged:
+def _judge(
+    db: Snapshot, request: WaitRequest, confirmed: Collection[str], began: datetime
+) -> _Judged:
     fleet, count = _load(db, request), request.count or 0
-    values = request.target.values(db, fleet)
+    counted = [vm for vm in fleet if vm.status == RUNNING or not request.target.means_working]
+    values = request.target.values(db, counted)
     having = [vm for vm in fleet if vm.ref in values]
-    ready = [vm for vm in having if vm.ref in confirmed or request.timeout == 0]
+    trusted = {vm.ref for vm in fleet} if request.timeout == 0 else confirmed
+    ready = [vm for vm in having if vm.ref in trusted]
     # Even with a count of 0, the answer should have the members that are ready.
-    if len(ready) >= count and (confirmed or len(ready) == len(having)):
+    if len(ready) >= count and (trusted or not having):
         return _Judged(result.ready(db, request, ready, values))
 
     lacking = lacks.explain(db, request, [vm for vm in fleet if vm.ref not in values])
-    refs = _refs([lack.vm for lack in lacking])
-    if confirming := len(having) >= count:
+    to_read = _refs([lack.vm for lack in lacking])
+    if len(having) >= count:
         detail = "Compute has not confirmed that it still exists."
-        lacking += [Lack(vm, "unconfirmed", detail) for vm in having if vm.ref not in confirmed]
-    counted = len(ready if confirming else having)
-    summary = f"{counted} of the {count} VMs wanted are ready; {len(fleet)} match."
-    pending = Pending(lacking, summary, confirming)
-    return _Judged(pending, _refs(fleet) if confirming else (), refs, max(1, count - len(having)))
+        lacking += [Lack(vm, "unconfirmed", detail) for vm in having if vm.ref not in trusted]
+        pending = Pending(lacking, _summary(ready, count, fleet), confirming=True)
+        return _Judged(pending, _refs(fleet), to_read)
+
+    allowed = sys.maxsize if request.max_failed is None else request.max_failed
+    failed = [lack for lack in lacking if lack.is_failure]
+    certain = [
+        f for f in failed if f.vm.ref in trusted and (not request.timeout or _is_fresh(f, began))
+    ]
+    if len(certain) > allowed:
+        summary = f"{len(certain)} of the {len(fleet)} VMs failed, and max_failed is {allowed}."
+        return _Judged(result.naming_each(424, "fleet_failed", summary, certain))
+    pending = Pending(lacking, _summary(having, count, fleet), confirming=len(failed) > allowed)
+    needed = max(1, min(count - len(having), allowed + 1 - len(failed)))
+    return _Judged(pending, _refs(fleet) if pending.confirming else (), to_read, needed)
+
+
+def _is_fresh(failure: Lack, began: datetime) -> bool:
+    """What a guest said counts against it only if it still says so: it may have been fixed."""
+    read_at = failure.vm.read_at
+    return (
+        failure.code != "guest_failed"
+        or failure.vm.status != RUNNING
+        or bool(read_at and read_at >= began)
+    )
+
+
+def _summary(ready: Sequence[Member], count: int, fleet: Sequence[Member]) -> str:
+    return f"{len(ready)} of the {count} VMs wanted are ready; {len(fleet)} match."
 
 
 def _load(db: Snapshot, request: WaitRequest) -> list[Member]:

@@ -30,6 +30,11 @@ class Member:
     read_at: datetime | None
     read_fault: str | None
     read_flags: list[str]
+    unreadable_since: datetime | None
+    ready: bool
+    joined_at: datetime | None
+    highstate_failed: bool
+    highstate_succeeded_at: datetime | None
 
 
 ALL = select(*(getattr(Instance, column.name) for column in fields(Member)))

@@ -14,7 +14,7 @@ from broker.runtime.batcher import Batcher
 from broker.runtime.changes import Changes
 from broker.runtime.poll_requests import PollRequest, Question
 from broker.runtime.runtime import Runtime
-from broker.waits import one_vm
+from broker.waits import gates, one_vm
 from broker.waits.fleet import FleetWait
 from broker.waits.lacking import LackingMembers
 from broker.waits.request import WaitRequest
@@ -44,6 +44,15 @@ class OpenWaits:
     async def wait(self, who: Principal, request: WaitRequest) -> Ready:
         visibility.require_project(self._runtime.settings, who, request.project)
         request.require_stored(self._runtime.settings)
+        if request.gate and await gates.has_passed(self._runtime, request):
+            return await self._hold(request.model_copy(update={"count": 0}))
+        ready = await self._hold(request)
+        # An answer from memory may count deleted VMs, so it passes no gate.
+        if request.gate and request.timeout:
+            await self._runtime.write(gates.record, request)
+        return ready
+
+    async def _hold(self, request: WaitRequest) -> Ready:
         seconds = request.timeout
         if request.until:
             seconds = min(seconds, (request.until - self._runtime.database.clock()).total_seconds())

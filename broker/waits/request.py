@@ -42,7 +42,12 @@ class WaitRequest(queries.Request):
     """In seconds. 0 answers from what is known."""
     until: AwareDatetime | None = None
     """Ends the wait sooner."""
-    include: Literal["attributes"] | None = None
+    max_failed: int | None = Field(None, ge=0, le=1_000_000)
+    """End a fleet wait once more than this many members have failed."""
+    gate: queries.Text | None = None
+    """Any id. Once a fleet wait has succeeded with it, the same wait needs no `count` any more."""
+    include: tuple[Literal["attributes", "facts"], ...] = Field((), max_length=2)
+    """`facts` adds addresses, labels, group and template. Repeatable."""
     brief: bool = False
     """Give only each VM's `name` and `value`, which Terraform handles and stores faster."""
 
@@ -56,6 +61,8 @@ class WaitRequest(queries.Request):
             )
         if self.count is not None and (self.name or self.instance_id):
             raise ValueError("`count` is for a fleet, and `name` for one VM; give only one")
+        if self.count is None and (self.max_failed is not None or self.gate):
+            raise ValueError("`max_failed` and `gate` are for a fleet; give `count`, not `name`")
         if self.equals is not None and not self.what.partition("/")[2]:
             raise ValueError("`equals` needs for=NAMESPACE/KEY")
         if self.brief and self.include:

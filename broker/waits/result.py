@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import Field
+from sqlalchemy import select
 from typing_extensions import TypedDict
 
 from broker.errors import Problem
-from broker.instances import listing, views
+from broker.instances import views
+from broker.runtime import queries
+from broker.store.tables import Instance
 from broker.store.transaction import Snapshot
 from broker.waits import targets
 from broker.waits.lacks import Lack
@@ -17,12 +20,25 @@ from broker.waits.request import WaitRequest
 
 NAMED_IN_DETAIL = 10
 
+_FACTS = (
+    Instance.internal_ip,
+    Instance.external_ip,
+    Instance.labels,
+    Instance.group,
+    Instance.template,
+)
+
 Value = Annotated[targets.Value, Field(examples=["Hello world"])]
 
 
 class ReadyInstance(views.Identity):
     value: Value
     guest_attributes: NotRequired[views.GuestAttributes]
+    internal_ip: NotRequired[str | None]
+    external_ip: NotRequired[str | None]
+    labels: NotRequired[dict[str, str]]
+    group: NotRequired[str | None]
+    template: NotRequired[str | None]
 
 
 class BriefInstance(TypedDict):
@@ -44,15 +60,8 @@ class Pending:
     confirming: bool = False
 
     def timed_out(self, request: WaitRequest) -> Problem:
-        named = [f"{lack.vm.name}: {lack.detail}" for lack in self.lacking[:NAMED_IN_DETAIL]]
-        if more := len(self.lacking) - len(named):
-            named.append(f"And {more} more.")
-        pending = [
-            {**views.identity(lack.vm), "code": lack.code, "detail": lack.detail}
-            for lack in self.lacking
-        ]
-        parts = [f"The time ran out waiting for {request.what}.", self.summary, *named]
-        return Problem(408, "timeout", " ".join(filter(None, parts)), pending=pending)
+        summary = f"The time ran out waiting for {request.what}. {self.summary}"
+        return naming_each(408, "timeout", summary, self.lacking)
 
 
 # A `Problem` says that waiting can't help.
@@ -69,7 +78,21 @@ def ready(
         }
         for vm in vms
     }
-    if request.include:
-        for ref, attributes in listing.attributes(db, list(shown)).items():
+    if "facts" in request.include:
+        for row in queries.rows_for(db, select(Instance.ref, *_FACTS), Instance.ref, list(shown)):
+            facts = row._asdict()
+            shown[facts.pop("ref")].update(facts)
+    if "attributes" in request.include:
+        for ref, attributes in targets.attributes_of(db, list(shown)).items():
             shown[ref]["guest_attributes"] = attributes
     return {"ready": True, "instances": list(shown.values())}
+
+
+def naming_each(status: int, code: str, summary: str, lacking: Sequence[Lack]) -> Problem:
+    named = [f"{lack.vm.name}: {lack.detail}" for lack in lacking[:NAMED_IN_DETAIL]]
+    if more := len(lacking) - len(named):
+        named.append(f"And {more} more.")
+    pending = [
+        {**views.identity(lack.vm), "code": lack.code, "detail": lack.detail} for lack in lacking
+    ]
+    return Problem(status, code, " ".join([summary.strip(), *named]), pending=pending)

@@ -6,23 +6,29 @@ from typing import NamedTuple
 
 from sqlalchemy import select
 
-from broker.instances import listing
-from broker.model import KeyState, is_ready
+from broker.errors import Problem
+from broker.instances import listing, staleness, views
+from broker.model import Flag, KeyState
 from broker.runtime import queries
 from broker.store.tables import Key
 from broker.store.transaction import Snapshot
 from broker.waits.members import Member
 
+MAX_ANSWER_MIB = 64
+
 Value = str | dict[str, str]
+# Gives the value of each VM that has it, by ref.
+Values = Callable[[Snapshot, Sequence[Member]], Mapping[str, Value]]
 
 
 class Target(NamedTuple):
-    # The value of each VM that has it, by ref.
-    values: Callable[[Snapshot, Sequence[Member]], Mapping[str, Value]]
+    values: Values
     # Completes "It is RUNNING, and ..." for a VM that lacks it.
     missing: str
-    # Whether a held key explains that a VM lacks it.
+    # Whether only a VM with an approved key can have it.
     needs_key: bool = False
+    # Whether it says that the VM works, so that a stopped one doesn't count in a fleet.
+    means_working: bool = False
 
 
 def _approved_keys(db: Snapshot, vms: Sequence[Member]) -> dict[str, str]:
@@ -30,13 +36,29 @@ def _approved_keys(db: Snapshot, vms: Sequence[Member]) -> dict[str, str]:
     return dict(queries.rows_for(db, approved, Key.ref, [vm.ref for vm in vms]))
 
 
-def _ready(_: Snapshot, vms: Sequence[Member]) -> dict[str, str]:
-    return {vm.ref: "ready" for vm in vms if is_ready(vm.guest_status)}
+def _word_if(word: str, holds: Callable[[Member], object]) -> Values:
+    return lambda _, vms: {vm.ref: word for vm in vms if holds(vm)}
 
 
 NAMED = {
     "key": Target(_approved_keys, "has not published a key", needs_key=True),
-    "ready": Target(_ready, "has not published bootstrap/status as ready"),
+    "joined": Target(
+        _word_if("joined", lambda vm: vm.joined_at),
+        "has not published a key",
+        needs_key=True,
+        means_working=True,
+    ),
+    "ready": Target(
+        _word_if("ready", lambda vm: vm.ready and vm.selected),
+        "has not published bootstrap/status as ready",
+        means_working=True,
+    ),
+    "highstate": Target(
+        _word_if("succeeded", lambda vm: vm.highstate_succeeded_at),
+        "has not published a key",
+        needs_key=True,
+        means_working=True,
+    ),
 }
 
 
@@ -50,10 +72,26 @@ def _attributes(
     path: str, equals: str | None, db: Snapshot, vms: Sequence[Member]
 ) -> dict[str, Value]:
     namespace, _, key = path.partition("/")
-    published = listing.attributes(db, [vm.ref for vm in vms], path)
+    # Only part of an oversized VM's namespace can be stored.
+    whole = [vm for vm in vms if key or Flag.OVERSIZED not in vm.read_flags]
+    refs = [vm.ref for vm in whole if not staleness.cause(vm, db.now)]
+    published = attributes_of(db, refs, path)
     values: dict[str, Value] = {
         ref: found[namespace][key] if key else found[namespace]
         for ref, found in published.items()
         if found
     }
     return {ref: value for ref, value in values.items() if equals in (None, value)}
+
+
+def attributes_of(
+    db: Snapshot, refs: Sequence[str], path: str = ""
+) -> dict[str, views.GuestAttributes]:
+    """An answer is built whole, and guests choose how large their attributes are."""
+    if len(refs) > 1 and sum(listing.sizes(db, refs, path).values()) > MAX_ANSWER_MIB * 2**20:
+        detail = (
+            f"These VMs' attributes are over {MAX_ANSWER_MIB} MiB. Wait for one small attribute, "
+            "without `include=attributes`, and get the rest from /v1/instances."
+        )
+        raise Problem(422, "answer_too_large", detail)
+    return listing.attributes(db, refs, path)

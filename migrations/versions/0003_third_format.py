@@ -20,6 +20,9 @@ def upgrade() -> None:
     _notice_stalled_endpoints()
     _make_events_searchable()
     _store_how_listings_go()
+    _store_addresses()
+    _remember_passed_gates()
+    _read_oversized_vms_again()
 
 
 def _rename_columns() -> None:
@@ -191,3 +194,25 @@ def _store_how_listings_go() -> None:
     op.add_column("sources", sa.Column("listing_began_at", sa.DateTime(), nullable=True))
     op.add_column("sources", sa.Column("listing_seconds", sa.Double(), nullable=True))
     op.add_column("sources", sa.Column("check_lag_seconds", sa.Double(), nullable=True))
+
+
+def _store_addresses() -> None:
+    for name in ("external_ip", "hostname"):
+        op.add_column("instances", sa.Column(name, _text()))
+
+
+def _remember_passed_gates() -> None:
+    op.create_table(
+        "gates",
+        sa.Column("project", _text(), nullable=False),
+        sa.Column("id", _text(), nullable=False),
+        sa.Column("question", _text(), nullable=False),
+        sa.Column("passed_at", sa.DateTime(), nullable=False),
+        sa.PrimaryKeyConstraint("project", "id", name="gates_pk"),
+    )
+
+
+def _read_oversized_vms_again() -> None:
+    """Their next read drops the attributes that were kept from before, which may be out of date."""
+    oversized = "CAST(read_flags AS TEXT) LIKE '%oversized%'"
+    op.execute(f"UPDATE instances SET read_digest = NULL, read_at = NULL WHERE {oversized}")

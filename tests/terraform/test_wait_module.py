@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.broker import LABELS, PROJECT, STATUS, ZONE
+from tests.support.broker import LABELS, PROJECT, STATUS, ZONE, free_port
 from tests.support.guest import Guest
 from tests.support.tools import tool
 
@@ -63,6 +63,26 @@ module "booted" {
   instance = terraform_data.vm.output
   wait_for = "ready"
 }
+"""
+WITH_ID_TOKEN = """
+variable "url" {}
+variable "vm" {}
+variable "tokens" {}
+
+resource "terraform_data" "vm" { input = var.vm }
+
+# In place of Google's data source: it gives the present token for an audience.
+data "local_file" "token" { filename = "${var.tokens}/${split(":", module.booted.audience)[2]}" }
+
+module "booted" {
+  source   = "../modules/wait"
+  url      = var.url
+  token    = data.local_file.token.content
+  instance = terraform_data.vm.output
+  wait_for = "ready"
+}
+
+output "value" { value = module.booted.value }
 """
 
 
@@ -198,6 +218,42 @@ def test_a_fleet_that_falls_short_stops_the_apply_and_can_be_destroyed(module, b
     question = {"fleet": {"project": PROJECT, "labels": LABELS, "min_size": 1}, "wait_for": "key"}
     assert "408" in refusal(module, "apply", "-auto-approve", timeout=1, **question)
     module.destroy()
+
+
+def test_a_fleet_must_be_whole_once_and_may_then_lose_a_member(module, boot, cloud, refusal):
+    fleet = {"project": PROJECT, "labels": LABELS, "min_size": 2}
+    spot = boot("spot", attributes={STATUS: "ready"})
+    for _ in range(2):  # a failed apply doesn't let the next one through
+        assert "408" in refusal(
+            module, "apply", "-auto-approve", timeout=1, fleet=fleet, wait_for="ready"
+        )
+    boot("steady", attributes={STATUS: "ready"})
+    assert list(module.apply(timeout=60)["values"]) == ["spot", "steady"]
+    cloud.stop(spot)
+    assert list(module.apply()["values"]) == ["steady"]
+
+
+def test_a_saved_plan_applies_after_its_id_token_has_expired(
+    workspace, start_broker, boot, cloud, tmp_path
+):
+    caller = {"email": "ci@example.com", "scope": "read"}
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    certs = f"{cloud.url}/oauth2/v1/certs"
+    start_broker(port=port, google={"audience": url, "callers": [caller], "certs_url": certs})
+
+    def issue(**claims):
+        token = cloud.id_token(aud=url, email=caller["email"], email_verified=True, **claims)
+        (tmp_path / url.rpartition(":")[2]).write_text(token)
+
+    issue(iat=1, exp=3601)  # what a token that was fetched at the plan has become by the apply
+    vm = by_name(boot(attributes={STATUS: "ready"}))
+    terraform = workspace(main=WITH_ID_TOKEN, url=url, vm=vm, tokens=str(tmp_path))
+    terraform.plan()
+    issue()
+    terraform.run("apply", "plan.bin")
+    assert terraform.outputs() == {"value": "ready"}
+    assert terraform.changes() == {}
 
 
 def test_a_failed_vm_stops_the_run_though_nothing_uses_the_outputs(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.broker import KEY, LABELS, PROJECT, ZONE, eventually, new_key
+from tests.support.broker import KEY, LABELS, PROJECT, STATUS, ZONE, eventually, new_key
 from tests.waits.helpers import problem, saved_waits
 
 # After its first listing, the broker finds nothing by itself.
@@ -80,3 +80,32 @@ def test_a_settled_member_that_a_wait_lacks_is_read_at_once(broker, cloud, three
     for vm in three:
         cloud.publish(vm, "app/late", vm.name)
     assert names(waiting.result()) == [vm.name for vm in three]
+
+
+def test_a_gate_that_was_passed_takes_the_fleet_as_it_is(broker, cloud, three):
+    assert problem(broker.wait("key", count=4, gate="a", timeout=0.5)) == (408, "timeout")
+    assert len(names(broker.wait("key", count=3, gate="a"))) == 3
+    cloud.delete(three[0])
+    assert len(names(broker.wait("key", count=3, gate="a"))) == 2
+    # Neither another gate, another question, nor a return to the first question is let through.
+    for gate, count in (("b", 3), ("a", 4), ("a", 3)):
+        assert problem(broker.wait("key", count=count, gate=gate, timeout=0.5)) == (408, "timeout")
+
+
+def test_too_many_failed_members_end_the_wait(broker, cloud, three, later):
+    waiting = later(broker.wait, "app/never", count=3, max_failed=1)
+    cloud.stop(three[2])
+    cloud.publish(three[0], STATUS, "failed: no disk")
+    eventually(lambda: broker.instance(three[0])["stage"] == "failed")
+    assert not waiting.done()
+    cloud.publish(three[1], STATUS, "failed: no network")
+    assert problem(waiting.result()) == (424, "fleet_failed")
+    assert "no disk" in waiting.result().json()["detail"]
+    assert [vm["name"] for vm in waiting.result().json()["pending"]] == [
+        vm.name for vm in three[:2]
+    ]
+
+    # Failures that were since fixed or deleted don't end the next wait.
+    cloud.publish(three[0], STATUS, "ready")
+    cloud.delete(three[1])
+    assert problem(broker.wait("app/never", count=3, max_failed=0, timeout=2)) == (408, "timeout")

@@ -164,7 +164,8 @@ def test_only_a_lasting_fault_of_the_source_ends_a_wait(broker, boot, cloud):
 def test_a_fleet_is_ready_at_its_count_whatever_befalls_other_members(broker, boot, cloud, later):
     new = {"group": "web", "template": "web-v2"}
     boot("old", group="web", template="web-v1", attributes={STATUS: "ready"})
-    boot("b", **new, status="TERMINATED", attributes={STATUS: "ready"})
+    boot("b", **new, attributes={STATUS: "ready"})
+    boot("stopped", **new, status="TERMINATED", attributes={STATUS: "ready"})
     boot("failed", **new, attributes={STATUS: "failed: no"})
     slow = boot("a", **new, age_seconds=9999)
     eventually(lambda: broker.wait("ready", count=1, **new).is_success)
@@ -174,7 +175,8 @@ def test_a_fleet_is_ready_at_its_count_whatever_befalls_other_members(broker, bo
         assert "value" not in late and "instances" not in late
         return {vm["name"]: vm["code"] for vm in late["pending"]}
 
-    eventually(lambda: pending() == {"a": "not_published", "failed": "guest_failed"})
+    lacks = {"a": "not_published", "failed": "guest_failed", "stopped": "stopped"}
+    eventually(lambda: pending() == lacks)
     waiting = later(broker.wait, "ready", count=2, **new)
     cloud.publish(slow, STATUS, "ready")
     assert [vm["name"] for vm in waiting.result().json()["instances"]] == ["a", "b"]

@@ -51,7 +51,11 @@ async def list_instances(
     return await lists.answer(request, listing.page, who, wanted, "instances")
 
 
-@router.get(INSTANCE + "/attributes/{namespace}/{key}", response_class=PlainTextResponse)
+@router.get(
+    INSTANCE + "/attributes/{namespace}/{key}",
+    response_class=PlainTextResponse,
+    responses=problems.documented({409: "The broker has no present value: `stale` or `oversized`"}),
+)
 async def get_attribute(
     runtime: TheRuntime,
     who: Reader,

@@ -33,7 +33,7 @@ class Feed(TypedDict):
             408: "The time ran out; `pending` lists who lacks what",
             410: "The `instance_id` asked for is gone",
             424: "Waiting can't help: `guest_failed`, `attributes_disabled`, `stopped`, "
-            "`not_selected`, `key_held` or `source_failing`",
+            "`not_selected`, `key_held`, `highstate_failed`, `fleet_failed` or `source_failing`",
         }
     ),
 )

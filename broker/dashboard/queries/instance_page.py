@@ -34,7 +34,7 @@ def load(db: Snapshot, who: Principal, address: listing.Address) -> InstancePage
     )
     return InstancePage(
         vm,
-        views.instance(vm, listing.attributes(db, [vm.ref])[vm.ref]),
+        views.instance(vm, listing.attributes(db, [vm.ref])[vm.ref], db.now),
         why.explain(db, who, vm),
         keys,
         timeline.read(db, who, timeline.Window(vm=vm.ref)),

@@ -60,6 +60,8 @@ class Instance(Base):
     template: Mapped[str | None]
     container_image: Mapped[str | None] = mapped_column(AnyText)
     internal_ip: Mapped[str | None]
+    external_ip: Mapped[str | None]
+    hostname: Mapped[str | None]
     disks: Mapped[list[dict[str, str | bool]]] = mapped_column(JSON)
     salt_master: Mapped[str | None] = mapped_column(AnyText)
     status_since: Mapped[datetime]

@@ -16,11 +16,25 @@ locals {
     local.labels,
   ))
 
+  # These change how the question is asked, so changing them doesn't move the wait to the apply.
   options = {
-    timeout = var.timeout
-    until   = var.until
-    include = coalesce(var.include_attributes, var.fleet == null) ? "attributes" : null
+    timeout    = var.timeout
+    until      = var.until
+    max_failed = try(var.fleet.max_failed, null)
+    # The broker remembers by this id that the fleet was ready once. Later plans then take it as it is.
+    gate = one(terraform_data.fleet[*].id)
   }
+  include = compact([
+    coalesce(var.include_attributes, var.fleet == null) ? "attributes" : "",
+    var.include_facts ? "facts" : "",
+  ])
+
+  base_url = trimsuffix(trimspace(var.url), "/")
+  wait_url = join("&", concat(
+    ["${local.base_url}/v1/wait?${try(terraform_data.fleet[0].output, local.query)}"],
+    [for name, value in local.options : "${name}=${urlencode(value)}" if value != null],
+    formatlist("include=%s", local.include),
+  ))
 }
 
 # A new instance id is unknown until the apply, which moves the wait there. A group's new size is
@@ -34,10 +48,7 @@ module "request" {
   source = "./request"
   count  = var.enabled ? 1 : 0
 
-  url = join("&", concat(
-    ["${trimsuffix(trimspace(var.url), "/")}/v1/wait?${try(terraform_data.fleet[0].output, local.query)}"],
-    [for name, value in local.options : "${name}=${urlencode(value)}" if value != null],
-  ))
+  url         = local.wait_url
   token       = trimspace(var.token)
   ca_cert_pem = var.ca_cert_pem
   timeout     = var.timeout

@@ -22,6 +22,11 @@ output "values" {
 }
 
 output "instances" {
-  description = "Each VM's project, zone, name, instance_id, minion_id, value and any guest_attributes."
+  description = "Each VM's project, zone, name, instance_id, minion_id, value, and what was included."
   value       = local.instances
+}
+
+output "audience" {
+  description = "The broker's address, known no sooner than the wait can start. A token made from it is fresh."
+  value       = substr(local.wait_url, 0, length(local.base_url))
 }

@@ -28,13 +28,13 @@ variable "ca_cert_pem" {
 }
 
 variable "wait_for" {
-  description = "key, ready, NAMESPACE/KEY or NAMESPACE/."
+  description = "key, joined, ready, highstate, NAMESPACE/KEY or NAMESPACE/."
   type        = string
   nullable    = false
 
   validation {
-    condition     = can(regex("^(key|ready|[\\w-]+/[\\w-]*)$", var.wait_for))
-    error_message = "Wait for key, ready, NAMESPACE/KEY, or NAMESPACE/ with its slash."
+    condition     = can(regex("^(key|joined|ready|highstate|[\\w-]+/[\\w-]*)$", var.wait_for))
+    error_message = "Wait for key, joined, ready, highstate, NAMESPACE/KEY, or NAMESPACE/ with its slash."
   }
 }
 
@@ -68,12 +68,13 @@ variable "instance" {
 variable "fleet" {
   description = "The VMs to wait for, and how many at least. A group or template may be a link."
   type = object({
-    project  = string
-    min_size = number
-    labels   = optional(map(string), {})
-    group    = optional(string)
-    template = optional(string)
-    zone     = optional(string)
+    project    = string
+    min_size   = number
+    max_failed = optional(number)
+    labels     = optional(map(string), {})
+    group      = optional(string)
+    template   = optional(string)
+    zone       = optional(string)
   })
   default = null
 
@@ -87,6 +88,13 @@ variable "include_attributes" {
   description = "Whether to fetch every guest attribute too. By default yes for a VM, no for a fleet."
   type        = bool
   default     = null
+}
+
+variable "include_facts" {
+  description = "Whether to fetch each VM's addresses, labels, group and template too."
+  type        = bool
+  default     = false
+  nullable    = false
 }
 
 variable "timeout" {
