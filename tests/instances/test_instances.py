@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from broker.api import routing
+from broker.api import lists
 from broker.instances import listing
 from tests.support.broker import (
     KEY,
@@ -107,7 +107,7 @@ def test_each_change_is_one_event_and_an_unchanged_read_is_none(broker, boot, cl
 @pytest.mark.parametrize("few", [2, listing.FEW])
 def test_lists_filter_and_page(broker, boot, monkeypatch, few):
     monkeypatch.setattr(listing, "FEW", few)
-    monkeypatch.setattr(routing, "RENDERED_AT_ONCE", 2)
+    monkeypatch.setattr(lists, "ITEMS_AT_ONCE", 2)
     for n in range(7):
         labels = {**LABELS, "role": "web" if n % 2 else "db"}
         boot(
