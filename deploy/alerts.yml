@@ -135,6 +135,30 @@ groups:
           summary: The master {{ $labels.master }} won't install some approved keys.
           action: /v1/masters lists them, each with its fix.
 
+      - alert: BrokerMasterOutdated
+        expr: max without (instance) (broker_master_outdated) == 1
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: The engine of the master {{ $labels.master }} is older than the broker's.
+          action: Install it again with `broker salt engine`, and restart the master.
+
+      - alert: BrokerMinionsNotJoined
+        expr: max without (instance) (broker_minions_not_joined) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Minions of {{ $labels.source }} have an installed key, but have joined no master.
+          action: Find them with `broker instances --stage not_joined`, and ask `broker why`.
+
+      - alert: BrokerHighstateFailing
+        expr: max without (instance) (broker_minions_highstate_failed) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The last highstate failed on VMs of {{ $labels.source }}.
+          action: The events minion.highstate name the VMs and their failed states.
+
       - alert: BrokerWebhookBehind
         expr: >-
           max without (instance) (broker_webhook_lag_seconds) > 600

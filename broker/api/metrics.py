@@ -16,6 +16,7 @@ from broker.auth import visibility
 from broker.hooks import endpoints
 from broker.instances import counts, sources
 from broker.keys.reasons import Reason
+from broker.minions import counts as minion_counts
 from broker.minions import masters
 from broker.model import Principal, Stage
 from broker.store.tables import EndpointState
@@ -58,7 +59,7 @@ async def get_metrics(request: Request, runtime: TheRuntime, who: Reader) -> Res
 
 
 def _scrape(db: Snapshot, who: Principal) -> Scrape:
-    parts = (_sources, _instances, _approvals, _masters, _webhooks)
+    parts = (_sources, _instances, _approvals, _masters, _minions, _webhooks)
     return Scrape(metric for part in parts for metric in part(db, who))
 
 
@@ -168,6 +169,26 @@ def _masters(db: Snapshot, who: Principal) -> Iterator[Metric]:
         "master_problem",
         "1 if the master reports that it can't install any key.",
         [(labels, master["problem"] is not None) for labels, master in found],
+    )
+    yield _metric(
+        "master_outdated",
+        "1 if the master's engine must be installed again.",
+        [(labels, master["outdated"]) for labels, master in found],
+    )
+
+
+def _minions(db: Snapshot, who: Principal) -> Iterator[Metric]:
+    names = [source.name for source in visibility.sources(db.settings, who)]
+    overdue, failed = minion_counts.not_joined(db, who), minion_counts.failed_highstates(db, who)
+    yield _metric(
+        "minions_not_joined",
+        "VMs that have run for 10 minutes, and whose key is installed, but that have not joined.",
+        [({"source": name}, overdue[name]) for name in names],
+    )
+    yield _metric(
+        "minions_highstate_failed",
+        "Running VMs whose last highstate failed.",
+        [({"source": name}, failed[name]) for name in names],
     )
 
 

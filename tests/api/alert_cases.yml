@@ -25,6 +25,9 @@ tests:
       - {series: 'broker_master_revision{master="m"}', values: 0+10x45 450x45}
       - {series: 'broker_master_problem{master="m"}', values: 0x90}
       - {series: 'broker_master_conflicts{master="m"}', values: 0x90}
+      - {series: 'broker_master_outdated{master="m"}', values: 1x30 0x60}
+      - {series: 'broker_minions_not_joined{source="s"}', values: 0x9 1 1 0x80}
+      - {series: 'broker_minions_highstate_failed{source="s"}', values: 0x9 1 1 0x80}
       - {series: 'broker_webhook_lag_seconds{webhook="w"}', values: 0+60x90}
       - {series: 'broker_webhook_state{webhook="w", state="paused"}', values: 1x90}
       - {series: 'broker_webhook_state{webhook="w", state="enabled"}', values: 0x90}
@@ -69,6 +72,9 @@ tests:
       - {series: 'broker_master_revision{master="stuck"}', values: 7x90}
       - {series: 'broker_master_problem{master="broken"}', values: 1x90}
       - {series: 'broker_master_conflicts{master="m"}', values: 2x90}
+      - {series: 'broker_master_outdated{master="m"}', values: 1x90}
+      - {series: 'broker_minions_not_joined{source="s"}', values: 1x90}
+      - {series: 'broker_minions_highstate_failed{source="s"}', values: 1x90}
       - {series: 'broker_webhook_lag_seconds{webhook="slow"}', values: 0+60x90}
       - {series: 'broker_webhook_state{webhook="slow", state="enabled"}', values: 1x90}
       - {series: 'broker_webhook_degraded{webhook="lost"}', values: 1x90}
@@ -93,6 +99,9 @@ tests:
           - {labels: '{alertname="BrokerMasterStuck", master="stuck"}', value: 1}
           - {labels: '{alertname="BrokerMasterStuck", master="broken"}', value: 1}
           - {labels: '{alertname="BrokerMasterConflicts", master="m"}', value: 1}
+          - {labels: '{alertname="BrokerMasterOutdated", master="m"}', value: 1}
+          - {labels: '{alertname="BrokerMinionsNotJoined", source="s"}', value: 1}
+          - {labels: '{alertname="BrokerHighstateFailing", source="s"}', value: 1}
           - {labels: '{alertname="BrokerWebhookBehind", webhook="slow"}', value: 1}
           - {labels: '{alertname="BrokerWebhookDegraded", webhook="lost"}', value: 1}
           - {labels: '{alertname="BrokerWebhookDisabled", webhook="gone"}', value: 1}

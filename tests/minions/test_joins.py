@@ -196,3 +196,22 @@ def test_one_projects_masters_cannot_stop_anothers(broker, minion):
     assert state(broker, vm) == ("ready", True)
     assert [answer.status_code for answer in answers] == [204] * 50 + [409]
     assert "made-up" not in broker.http.get("/v1/masters").text
+
+
+@on_both_databases
+def test_the_metrics_count_running_minions_that_are_in_trouble(broker, cloud, minion):
+    def metrics():
+        lines = broker.http.get("/metrics").text.splitlines()
+        return [line for line in lines if line.startswith(("broker_minions", "broker_master_out"))]
+
+    master = PlayedMaster(broker)
+    _, _, stopped = minion("new"), *(minion(name, age_seconds=700) for name in ("old", "stopped"))
+    master.highstate(minion("failing"), failed=["nginx"])
+    master.highstate(minion("fine"))
+    cloud.stop(stopped)
+    eventually(lambda: broker.instance(stopped)["status"] == "TERMINATED")
+    assert metrics() == [
+        'broker_master_outdated{master="salt-1"} 0.0',
+        'broker_minions_not_joined{source="acme-prod"} 1.0',
+        'broker_minions_highstate_failed{source="acme-prod"} 1.0',
+    ]
