@@ -36,7 +36,7 @@ CALL_SECONDS = 10
 LIST_SECONDS = 60
 # In this version, a zone that is down doesn't fail the listing of the others.
 API_VERSION = "2026-11-01"
-# Threads are made on demand, and each zone's calls are capped, so a hung zone can't use these up.
+# Threads are made as needed, and each zone's calls are capped, so a hung zone can't use these up.
 MAX_THREADS = 2048
 
 
