@@ -15,6 +15,7 @@ ALL = [
     "fleet_waits",
     "webhooks",
     "dashboard",
+    "shared_keys",
     "scale",
 ]
 

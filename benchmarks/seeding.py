@@ -8,7 +8,6 @@ import base64
 import random
 import textwrap
 from collections.abc import Iterator
-from dataclasses import asdict
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -21,15 +20,15 @@ from sqlalchemy.orm import selectinload
 from broker import pem
 from broker.config import Settings, Source
 from broker.emulator import Control
-from broker.events.types import EventType
 from broker.instances import observations, source_health, why
 from broker.instances.facts import Facts
 from broker.instances.observations import Observation
-from broker.keys import trust, views
+from broker.keys import trust
+from broker.keys.decisions import Decisions
 from broker.model import instance_ref
 from broker.pollers import readings
 from broker.runtime import queries
-from broker.store.tables import Attribute, Instance, Key
+from broker.store.tables import Attribute, Instance
 from broker.store.transaction import Transaction
 from tests.support.broker import KEY, LABELS, PROJECT, STATUS, Broker
 
@@ -95,22 +94,21 @@ def _store(tx: Transaction, source: Source, found: list[Facts], published: dict)
     refs = [instance_ref(facts.project, facts.zone, facts.instance_id) for facts in found]
     observations.record(tx, [Observation(*pair) for pair in zip(refs, found, strict=True)])
     query = select(Instance).where(Instance.ref.in_(refs)).options(selectinload(Instance.keys))
-    attributes, approved = [], {}
-    for vm in tx.session.scalars(query).all():
+    vms, attributes = tx.session.scalars(query).all(), []
+    keys = {ref: pem.parse(published[ref][KEY]) for ref in refs if KEY in published.get(ref, {})}
+    decisions = Decisions()
+    decisions.begin(tx)
+    decisions.fetch({vm.minion_id for vm in vms}, {key.digest for key in keys.values()})
+    for vm in vms:
         values = published.get(vm.ref, {})
         attributes += [{"ref": vm.ref, "path": path, "value": v} for path, v in values.items()]
         vm.read_digest, vm.guest_status = readings.of(source, values).digest, values.get(STATUS)
         vm.read_at = vm.published_at = tx.now
-        if KEY in values:
-            parsed = pem.parse(values[KEY])
-            owners = approved.setdefault(parsed.digest, [])
-            facts = (vm.minion_id, vm.source, source, vm.service_account, False)
-            [key] = trust.publish(trust.Case(tx.now, (), *facts, owners, (), ()), parsed, 0)
-            owners += [key] if key.approved_at else []
-            row = Key(**asdict(key), revision=tx.revision + 1, installed=False)
-            vm.keys[key.fingerprint] = row
-            tx.emit(EventType(f"key.{key.state}"), views.key(vm, row), vm.ref)
-        why.restage(tx, vm)
+        if key := keys.get(vm.ref):
+            decisions.apply(vm, trust.publish(decisions.case(vm, key.digest), key, 0))
+        else:
+            why.restage(tx, vm)
+    tx.log_entries.clear()  # they would be printed among the results
     if attributes:
         tx.session.execute(insert(Attribute), attributes)
 

@@ -66,6 +66,8 @@ class Action(StrEnum):
 class Flag(StrEnum):
     LEFT_SOURCE = "left_source"
     UNWATCHED = "unwatched"
+    UNLISTED_ACCOUNT = "unlisted_account"
+    NOT_ADMITTED = "not_admitted"
     OVERSIZED = "oversized"
     PRIVATE_KEY = "private_key"
     INVALID_NAME = "invalid_name"

@@ -11,7 +11,17 @@ from collections.abc import Iterator
 from broker import logs
 from soak.result import Result
 
-ALL = ["kills", "replicas", "histories", "switches", "schema", "values", "outages", "engines"]
+ALL = [
+    "kills",
+    "replicas",
+    "histories",
+    "previews",
+    "switches",
+    "schema",
+    "values",
+    "outages",
+    "engines",
+]
 
 
 def main() -> int:

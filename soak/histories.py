@@ -1,40 +1,42 @@
 """Plays random histories of a small fleet through the broker's writes, checked by a model."""
 
+import copy
 import random
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from datetime import UTC, datetime
-from functools import cache
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from functools import cache, partial
 from unittest import mock
 
 import orjson
 from cryptography.hazmat.primitives.asymmetric import rsa
 from cryptography.hazmat.primitives.serialization import PublicFormat
 from sqlalchemy import select
+from sqlalchemy.exc import IntegrityError
 
-from broker import pem
+from broker import config, pem
 from broker.auth.tokens import OWNER
-from broker.config import Settings, Source
 from broker.errors import Problem
-from broker.instances import observations, source_health
+from broker.instances import listing, observations, source_health
 from broker.instances.facts import Facts
-from broker.instances.listing import Address
 from broker.instances.observations import Observation
-from broker.keys import actions, trust
-from broker.keys.reasons import Reason, Refusal
+from broker.keys import actions, pauses, renames, trust
+from broker.keys.decisions import Decisions
+from broker.keys.reasons import WAIVED_BY_DEFAULT, Reason
 from broker.model import Action, KeyState, instance_ref
 from broker.pollers import readings
-from broker.store import tables
+from broker.store import source_names, tables
 from broker.store.database import Database
 from broker.store.transaction import Transaction
-from soak.history_model import Key, Model, Vm
+from soak.history_model import LISTED, UNLISTED, Key, Model, Source, Vm
 from soak.result import Result
-from tests.support.broker import KEY, LABELS, ZONE, new_key, pem_of
+from tests.support.broker import KEY, ZONE, new_key, pem_of
 
 PROJECTS = ("prod", "test")
-STEPS = 14
+STEPS = 16
 START = 1_800_000_000.0
 
 
@@ -50,60 +52,71 @@ class History:
     """It runs inside one transaction, which is rolled back to make way for the next."""
 
     def __init__(self, tx: Transaction, seed: int) -> None:
-        self.tx, self.random, self.model = tx, random.Random(seed), Model(_keys())
-        self.followed, self.approved = 0, set()
+        places = [("prod", "a"), ("prod", "b"), ("test", "a")]
+        self.model = Model(_keys(), [Source(*place, "-".join(place)) for place in places])
+        self.tx, self.random, self.followed = tx, random.Random(seed), 0
+        self.backup = None
         self.tx.now = datetime.fromtimestamp(START, UTC)
 
     def play(self) -> None:
         self.restart()
         self.advance(0, polling=True)
         self.create()
-        steps = {self.create: 5, self.publish: 4, self.recreate: 3, self.delete: 1, self.operate: 3}
-        steps |= dict.fromkeys([self.stop, self.relabel, self.idle, self.outage, self.restart], 1)
-        for step in self.random.choices(list(steps), list(steps.values()), k=STEPS):
-            step()
-            self.check()
+        for _ in range(STEPS):
+            self.step()
+
+    def step(self) -> None:
+        steps = {self.create: 5, self.publish: 4, self.recreate: 4, self.operate: 4}
+        steps |= {self.relabel: 2, self.change_sources: 4, self.back_up_or_restore: 2}
+        rare = [self.delete, self.stop, self.change_account, self.idle, self.outage]
+        steps |= dict.fromkeys([*rare, self.pause_or_resume, self.step_the_clock], 1)
+        self.random.choices(list(steps), list(steps.values()))[0]()
+        self.check()
+
+    # What happens to VMs
 
     def create(self, like: Vm | None = None, *, observe: bool = True) -> None:
         project, name = self.random.choice(PROJECTS), self.random.choice("ab")
         project, name = (like.project, like.name) if like else (project, name)
         if any(v.exists and (v.project, v.name) == (project, name) for v in self.model.vms):
             return
-        trusted = self.random.random() < 0.85
-        vm = Vm(project, name, str(len(self.model.vms) + 1), True, trusted, self.tx.now.timestamp())
+        env = self.random.choice([s.env for s in self.model.sources if s.project == project])
+        account = LISTED if self.random.random() < 0.8 else UNLISTED
+        vm = Vm(project, name, str(len(self.model.vms) + 1), env, account, self.tx.now.timestamp())
         kept_disk = like and self.random.random() < 0.5
         vm.published = like.published if kept_disk else self.random.choice([None, *_keys()])
         self.model.vms.append(vm)
+        self.model.record(vm)
         if observe:
-            self.observe(vm)
-
-    def publish(self) -> None:
-        for vm in self.some_vm():
-            vm.published = self.random.choice([None, *_keys()])
             self.observe(vm)
 
     def recreate(self) -> None:
         for vm in self.some_vm():
             vm.exists = False
-            for step in self.random.sample(
-                [self.create, self.observe], 2
-            ):  # either may be seen first
+            for step in self.random.sample([self.create, self.observe], 2):  # in either order
                 step(vm)
 
+    def publish(self) -> None:
+        self.change_a_vm(published=self.random.choice([None, *_keys()]))
+
     def delete(self) -> None:
-        for vm in self.some_vm():
-            vm.exists = False
-            self.observe(vm)
+        self.change_a_vm(exists=False)
 
     def stop(self) -> None:
-        for vm in self.some_vm():
-            vm.status = "TERMINATED" if vm.status == "RUNNING" else "RUNNING"
-            self.observe(vm)
+        self.change_a_vm(status=self.random.choice(["RUNNING", "TERMINATED"]))
 
     def relabel(self) -> None:
+        self.change_a_vm(env=self.random.choice([None, "a", "b"]))
+
+    def change_account(self) -> None:
+        self.change_a_vm(account=self.random.choice([LISTED, UNLISTED, UNLISTED]))
+
+    def change_a_vm(self, **changes: object) -> None:
         for vm in self.some_vm():
-            vm.labelled = not vm.labelled
+            vars(vm).update(changes)
             self.observe(vm)
+
+    # What happens to the broker
 
     def idle(self) -> None:
         self.advance(self.random.choice([700, 2000]), polling=True)
@@ -111,106 +124,189 @@ class History:
     def outage(self) -> None:
         self.create(observe=False)
         self.advance(5000, polling=False)
-        for vm in self.model.vms:
-            if not vm.known:
-                self.observe(vm)
+        self.catch_up()
+
+    def step_the_clock(self) -> None:
+        self.tx.now += timedelta(hours=self.random.choice([-24, -1, 1]))
+        self.advance(0, polling=True)
+        self.lose_count_of_ages()
+
+    def change_sources(self) -> None:
+        source = self.random.choice(self.model.sources)
+        change = self.random.choice(["rename", "remove", "accounts", "accounts", "window"])
+        if change == "rename" or not source.configured:
+            source.name, source.configured = source.name + "x", True
+            self.model.by_any_name[source.name] = source
+        elif change == "remove":
+            source.configured = False
+        elif change == "accounts":
+            source.accounts = self.random.choice([(), (LISTED,), (UNLISTED,), ("*",)])
+        else:
+            source.window = self.random.choice([600, 9000])
+        self.restart()
+        self.catch_up()
+        if not source.configured:  # its VMs are often given to another
+            for vm in self.model.vms:
+                if vm.exists and (vm.project, vm.env) == (source.project, source.env):
+                    vm.env = self.random.choice("ab")
+                    self.observe(vm)
+
+    def back_up_or_restore(self) -> None:
+        self.tx.session.flush()
+        if self.backup is None:
+            self.tx.session.connection().exec_driver_sql("SAVEPOINT backup")
+            self.backup = copy.deepcopy(self.model.memory)
+            return
+        self.tx.session.connection().exec_driver_sql("ROLLBACK TO backup")
+        self.model.memory, self.backup = self.backup, None
+        self.restart()
+        self.lose_count_of_ages()
+        self.catch_up()
 
     def restart(self) -> None:
-        """With a new session, and sometimes new settings."""
-        self.model.window = self.random.choice([1800, 1800, 600, 9000])
-        self.model.any_account = self.random.random() < 0.2
-        rules = {
-            "labels": LABELS,
-            "minion_id": "{name}",
-            "service_accounts": ["*" if self.model.any_account else "minion@example.com"],
-            "approve_within_seconds": self.model.window,
-        }
-        watched = tuple(Source(project=project, **rules) for project in PROJECTS)
-        self.tx.settings = self.tx.settings.model_copy(update={"sources": watched})
+        sources = tuple(
+            config.Source(
+                project=source.project,
+                name=source.name,
+                labels={"env": source.env},
+                minion_id="{name}",
+                service_accounts=source.accounts,
+                approve_within_seconds=source.window,
+            )
+            for source in self.model.sources
+            if source.configured
+        )
+        if [s.name for s in sources] != [s.name for s in self.tx.settings.sources]:
+            self.lose_count_of_ages()
+        self.tx.settings = self.tx.settings.model_copy(update={"sources": sources})
         self.tx.session.flush()
         self.tx.session.expunge_all()
+        source_names.record(self.tx)
         for project in PROJECTS:
             source_health.open_project(self.tx, project)
-        observations.record(self.tx, [Observation(_ref(vm)) for vm in self.model.vms])
+            renames.apply(self.tx, project)
+        observations.record(self.tx, [Observation(ref_of(vm)) for vm in self.model.vms])
+        self.check()
+        self.advance(0, polling=True)
+
+    # What operators do
 
     def operate(self) -> None:
-        vm = self.random.choice(self.model.vms)
-        key = self.random.choice([vm.published, vm.pinned, vm.approved]) or _keys()[0]
         action = self.random.choice([Action.APPROVE, *Action])
-        with suppress(Problem, Refusal):
-            actions.carry_out(
-                self.tx, OWNER, Address(vm.project, ZONE, vm.instance_id), action, key.fingerprint
-            )
-            if action is Action.BAN:
-                self.model.banned.add(key.identity)
-            elif action is Action.UNBAN:
-                self.model.banned.discard(key.identity)
+        batch = self.some_keys(self.random.choice([1, 1, 2]))
+        self.note_bans(action, actions.carry_out_at_once(self.tx, OWNER, action, batch))
+
+    def some_keys(self, count: int) -> actions.Batch:
+        keys = []
+        for vm in self.random.choices(self.model.vms, k=count):
+            record = self.model.record(vm)
+            key = self.random.choice([vm.published, record.pinned]) or _keys()[0]
+            place = {"project": vm.project, "zone": ZONE, "instance_id": vm.instance_id}
+            keys.append(actions.KeyAddress(**place, fingerprint=key.fingerprint))
+        waive = self.random.choice([WAIVED_BY_DEFAULT, frozenset(Reason)])
+        return actions.Batch(keys=keys, waive=waive)
+
+    def note_bans(self, action: Action, result: actions.Result) -> None:
+        done = {
+            self.model.keys[key["fingerprint"]].identity for key in result["keys"] if key["done"]
+        }
+        if action is Action.BAN:
+            self.model.memory.banned |= done
+        elif action is Action.UNBAN:
+            self.model.memory.banned -= done
+
+    def pause_or_resume(self) -> None:
+        source = self.random.choice(self.model.sources)
+        if source.configured:
+            self.model.memory.paused ^= {(source.project, source.env)}
+            paused = (source.project, source.env) in self.model.memory.paused
+            pauses.store(self.tx, OWNER, source.name, paused, None)
+            decisions = Decisions()
+            decisions.begin(self.tx)
+            decisions.review(pauses.waiting_vms(self.tx, source.name))
+            decisions.review_affected()
+
+    # Telling the broker, and checking what it does
 
     def some_vm(self) -> Iterable[Vm]:
         existing = [vm for vm in self.model.vms if vm.exists]
         return self.random.sample(existing, min(1, len(existing)))
 
     def advance(self, seconds: float, *, polling: bool) -> None:
-        self.tx.now = datetime.fromtimestamp(self.tx.now.timestamp() + seconds, UTC)
-        for vm in self.model.vms:
-            vm.watched += seconds if polling else 0
+        self.tx.now += timedelta(seconds=seconds)
+        for record in self.model.memory.records.values():
+            if polling and record.watched is not None:
+                record.watched += seconds
         for project in PROJECTS:
             source_health.record_listing(self.tx, project, seconds if polling else 0, [])
 
+    def lose_count_of_ages(self) -> None:
+        for vm in self.model.vms:
+            self.model.record(vm).watched = None
+
+    def catch_up(self) -> None:
+        for vm in self.model.vms:
+            if not self.model.record(vm).gone:
+                self.observe(vm)
+
     def observe(self, vm: Vm) -> None:
-        seen = Observation(_ref(vm), gone=True)
+        seen, record = Observation(ref_of(vm), gone=True), self.model.record(vm)
         if vm.exists:
             raw = {KEY: vm.published.text} if vm.published else {}
-            reading = readings.of(self.tx.settings.source(vm.project), raw)
-            seen = Observation(_ref(vm), _facts(vm), read_at=self.tx.now, reading=reading)
-            vm.known, vm.known_labelled = True, vm.labelled
+            reading = readings.of(config.Source(project="any", labels={"env": "*"}), raw)
+            seen = Observation(ref_of(vm), _facts(vm), read_at=self.tx.now, reading=reading)
             valid = vm.published and vm.published.identity is not None
-            if vm.labelled and valid and vm.pinned is None:
-                vm.pinned, vm.pinned_after = vm.published, vm.watched
+            if valid and self.model.selecting(vm.project, vm.env):
+                record.latest = vm.published
+                if record.pinned is None:
+                    record.pinned, record.pinned_after = vm.published, record.watched
         observations.record(self.tx, [seen])
         self.check()
+        if not vm.exists:
+            with suppress(Problem):
+                listing.find(self.tx, OWNER, listing.Address(vm.project, ZONE, vm.instance_id))
+                raise AssertionError(f"a deleted VM is shown as if it lived: {vm}")
 
     def check(self) -> None:
         events = self.tx._events[self.followed :]
         self.followed += len(events)
         for event in events:
             self.model.follow(orjson.loads(event["body"]))
-        if events:
-            query = select(tables.Key.ref, tables.Key.fingerprint).filter_by(
-                state=KeyState.APPROVED
-            )
-            self.approved = {(ref.split("/")[2], fp) for ref, fp in self.tx.session.execute(query)}
-        self.model.check_at_rest(self.approved)
+        key = tables.Key
+        query = select(key.ref, key.fingerprint, key.source).filter_by(state=KeyState.APPROVED)
+        rows = self.tx.session.execute(query)
+        self.model.check_at_rest({(ref.split("/")[2], *rest) for ref, *rest in rows})
 
 
-def _ref(vm: Vm) -> str:
+def ref_of(vm: Vm) -> str:
     return instance_ref(vm.project, ZONE, vm.instance_id)
 
 
 def _facts(vm: Vm) -> Facts:
     created = datetime.fromtimestamp(vm.created, UTC)
-    account = "minion@example.com" if vm.trusted_account else "other@example.com"
     identity = (vm.project, ZONE, vm.instance_id, vm.name, vm.status, "")
-    labels = LABELS if vm.labelled else {}
-    return Facts(*identity, labels, created, created, account, True, None, None, None, None, [])
+    labels = {"env": vm.env} if vm.env else {}
+    return Facts(*identity, labels, created, created, vm.account, True, None, None, None, None, [])
 
 
 class _Discard(Exception):
     pass
 
 
-def first_fault(seeds: Iterable[int]) -> str | None:
+def first_fault(seeds: Iterable[int], kind: type[History] = History) -> str | None:
     with (
         tempfile.TemporaryDirectory() as folder,
-        Database(Settings(database=f"sqlite:///{folder}/broker.db")) as database,
+        Database(config.Settings(database=f"sqlite:///{folder}/broker.db")) as database,
     ):
         for seed in seeds:
             try:
                 with suppress(_Discard), database.write() as tx:
-                    History(tx, seed).play()
+                    kind(tx, seed).play()
                     raise _Discard
-            except Exception as fault:
-                return f"seed {seed}: {fault!r:.200}"
+            except AssertionError as fault:
+                return f"seed {seed}: {fault!r:.400}"
+            except IntegrityError as fault:  # the database's constraints are a check too
+                return f"seed {seed}: {fault.orig}"
     return None
 
 
@@ -224,24 +320,48 @@ def broken_rules() -> dict[str, object]:
 
         return mock.patch.object(trust, "reasons_to_hold", fewer)
 
+    def rule(name: str, broken: Callable) -> object:
+        return mock.patch.object(trust, name, broken)
+
+    def by_name_alone(case, key):
+        return key.source == case.source_name
+
+    def by_project_alone(case, key):
+        return key.project == case.project
+
     return {
         **{str(reason): without(reason) for reason in Reason},
-        "inheriting": mock.patch.object(trust, "_is_inherited", lambda *_: False),
-        "revoking": mock.patch.object(trust, "review", lambda c: c.keys if c.gone else review(c)),
+        "inheriting": rule("_is_inherited", lambda *_: False),
+        "revoking": rule("review", lambda case: case if case.gone else review(case)),
         "outages": mock.patch("broker.instances.outages.is_gap", lambda *_: False),
+        "any move": rule("_following_its_vm", lambda case, k: replace(k, source=case.source_name)),
+        "no move": rule("_following_its_vm", lambda _, key: key),
+        "a renamed source is another": rule("_has_source", by_name_alone),
+        "a project is one source": rule("_has_source", by_project_alone),
+        "flags": rule("review", lambda case: replace(review(case), flag=None)),
+        "trusting the clock": rule("_next_moment", lambda case: case.now),
+        "deleted VMs": mock.patch.object(listing, "find", partial(listing.find, or_gone=True)),
     }
 
 
-def run(quick: bool) -> Iterator[Result]:
-    count = 150 if quick else 10_000
+def played(kind: type[History], count: int) -> str:
+    """The faults in so many histories, or ""."""
     with ProcessPoolExecutor(2) as workers:
         halves = [range(0, count, 2), range(1, count, 2)]
-        faults = list(filter(None, workers.map(first_fault, halves)))
-    yield Result(f"{count:,} generated histories", "; ".join(faults) or "no fault", not faults)
+        return "; ".join(filter(None, workers.map(first_fault, halves, [kind, kind])))
 
-    patches, unnoticed = broken_rules(), []
-    for rule, patch in patches.items():
+
+def with_each_fault(trial: str, kind: type[History], patches: dict[str, object]) -> Result:
+    unnoticed = []
+    for name, patch in patches.items():
         with patch:
-            unnoticed += [] if first_fault(range(1000)) else [rule]
+            unnoticed += [] if first_fault(range(1000), kind) else [name]
     seen = f"unnoticed: {', '.join(unnoticed)}" if unnoticed else f"all {len(patches)} caught"
-    yield Result("The same with each trust rule broken in turn", seen, not unnoticed)
+    return Result(trial, seen, not unnoticed)
+
+
+def run(quick: bool) -> Iterator[Result]:
+    count = 100 if quick else 10_000
+    faults = played(History, count)
+    yield Result(f"{count:,} generated histories", faults or "no fault", not faults)
+    yield with_each_fault("The same with each trust rule broken in turn", History, broken_rules())

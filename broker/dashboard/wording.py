@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from broker.instances.why import LinkName
-from broker.keys.reasons import Reason
+from broker.keys.reasons import KEY_FLAGS, Reason
 from broker.model import Action, Flag, KeyState, Scope, Stage
 
 Tone = Literal["good", "busy", "warn", "bad", "idle"]
@@ -42,11 +42,14 @@ HEALTHS = {
 FLAGS = {
     Flag.LEFT_SOURCE: Term("Left its source", "idle"),
     Flag.UNWATCHED: Term("Unwatched", "idle"),
+    Flag.UNLISTED_ACCOUNT: Term("Unlisted service account", "warn"),
+    Flag.NOT_ADMITTED: Term("Key not admitted", "warn"),
     Flag.OVERSIZED: Term("Oversized", "warn"),
     Flag.PRIVATE_KEY: Term("Private key", "bad"),
     Flag.INVALID_NAME: Term("Odd attribute name", "warn"),
 }
 FLAG_MEANINGS = {
+    **KEY_FLAGS,
     Flag.LEFT_SOURCE: "It no longer has its source's labels.",
     Flag.UNWATCHED: "Its source is no longer in the settings.",
     Flag.OVERSIZED: "It published over 1,000 values or 4 MiB; only its key and status are read.",
@@ -54,6 +57,8 @@ FLAG_MEANINGS = {
     Flag.INVALID_NAME: "It published an attribute whose name is unusable, so that is not stored.",
 }
 FLAG_TROUBLES = {
+    Flag.UNLISTED_ACCOUNT: "kept an approved key under an unlisted service account",
+    Flag.NOT_ADMITTED: "moved to a source whose rules refuse the approved key",
     Flag.PRIVATE_KEY: "published a private key",
     Flag.OVERSIZED: "published more than the broker stores",
     Flag.INVALID_NAME: "published an attribute with an unusable name",
@@ -62,11 +67,13 @@ REASONS = {
     Reason.INVALID_KEY: "Invalid key",
     Reason.BANNED: "Banned",
     Reason.KEY_CHANGED: "Key changed",
+    Reason.SUPERSEDED: "Superseded",
     Reason.SERVICE_ACCOUNT: "Unlisted service account",
     Reason.TOO_LATE: "Published late",
     Reason.ID_TAKEN: "Minion id taken",
     Reason.OTHER_SOURCE: "Other source",
     Reason.DUPLICATE_KEY: "Duplicate key",
+    Reason.PAUSED: "Source paused",
 }
 BROKEN_LINKS: dict[LinkName, str] = {
     "selected": "Not selected by a source",

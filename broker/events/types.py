@@ -17,6 +17,8 @@ class EventType(StrEnum):
     KEY_UNBANNED = "key.unbanned"
     MINION_JOINED = "minion.joined"
     MINION_HIGHSTATE = "minion.highstate"
+    SOURCE_PAUSED = "source.paused"
+    SOURCE_RESUMED = "source.resumed"
     SOURCE_FAILING = "source.failing"
     SOURCE_RECOVERED = "source.recovered"
     DATABASE_RESTORED = "database.restored"

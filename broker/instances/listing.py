@@ -29,6 +29,7 @@ _SHOWN = {
     "selected",
     "unreadable_since",
     "source_flag",
+    "key_flag",
     "read_flags",
     *views.Instance.__annotations__,
 }
@@ -61,19 +62,19 @@ class InstanceFilter(queries.Request):
         for field in ("project", "zone", "name", "group", "template", "source", "minion_id"):
             if (wanted := getattr(self, field)) is not None:
                 query = query.where(getattr(Instance, field) == wanted)
-        query = query.where(*map(Instance.label_index.any, self._label_matches()))
+        query = query.where(*map(Instance.label_index.any, self.label_matches()))
         return query.where(Instance.stage.in_(self.stage)) if self.stage else query
 
     def candidates(self, db: Snapshot) -> Sequence[str] | None:
         """The VMs with a rare label or stage. SQLite can't tell that it is rare, and reads all."""
-        probes = [select(Label.ref).where(match) for match in self._label_matches()]
+        probes = [select(Label.ref).where(match) for match in self.label_matches()]
         if self.stage:
             existing = select(Instance.ref).where(Instance.gone_at.is_(None))
             probes.append(existing.where(Instance.stage.in_(self.stage)))
         found = (db.session.scalars(probe.limit(FEW + 1)).all() for probe in probes)
         return next((refs for refs in found if len(refs) <= FEW), None)
 
-    def _label_matches(self) -> list[ColumnElement[bool]]:
+    def label_matches(self) -> list[ColumnElement[bool]]:
         return [
             Label.key == key if value == "*" else (Label.key == key) & (Label.value == value)
             for key, _, value in (label.partition("=") for label in self.label)

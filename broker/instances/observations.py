@@ -4,18 +4,19 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from datetime import datetime, timedelta
-from functools import partial
 
 from sqlalchemy import select
 from sqlalchemy.orm import selectinload
 
 from broker import pem
 from broker.events.types import EventType
-from broker.instances import outages, views, why
+from broker.instances import outages, updates, views, why
 from broker.instances.facts import Facts, Reading
 from broker.instances.tracking import Tracked
-from broker.keys import decisions, trust
+from broker.keys import trust
+from broker.keys.decisions import Decisions
 from broker.model import STATUS_ATTRIBUTE, Flag, KeyState, Stage
+from broker.store import source_names
 from broker.store.tables import Attribute, Instance, Label
 from broker.store.transaction import Transaction
 
@@ -42,10 +43,20 @@ def record(tx: Transaction, observations: Sequence[Observation]) -> list[Tracked
     """Returns each VM's new state, or None for one that is gone or was never selected."""
     query = select(Instance).where(Instance.ref.in_({seen.ref for seen in observations}))
     known = {vm.ref: vm for vm in tx.session.scalars(query.options(selectinload(Instance.keys)))}
-    return [_record(tx, known, seen) for seen in observations]
+    decisions = Decisions()
+    decisions.begin(tx)
+    judged = (
+        known[s.ref] for s in observations if s.ref in known and _needs_review(known[s.ref], s)
+    )
+    decisions.prepare(list(judged))
+    tracked = [_record(tx, decisions, known, seen) for seen in observations]
+    decisions.review_affected()
+    return tracked
 
 
-def _record(tx: Transaction, known: dict[str, Instance], seen: Observation) -> Tracked | None:
+def _record(
+    tx: Transaction, decisions: Decisions, known: dict[str, Instance], seen: Observation
+) -> Tracked | None:
     vm = known.get(seen.ref)
     if vm is None:
         if not (seen.facts and tx.settings.source_for(seen.facts.project, seen.facts.labels)):
@@ -72,12 +83,13 @@ def _record(tx: Transaction, known: dict[str, Instance], seen: Observation) -> T
     if seen.gone:
         vm.gone_at = tx.now
         tx.emit(EventType.INSTANCE_DELETED, views.description(vm), vm.ref)
-    elif before != views.description(vm):
-        kind = EventType.INSTANCE_UPDATED if before else EventType.INSTANCE_DISCOVERED
-        tx.emit(kind, views.description(vm), vm.ref)
+    elif before:
+        updates.announce(tx, vm, before)
+    else:
+        tx.emit(EventType.INSTANCE_DISCOVERED, views.description(vm), vm.ref)
     if seen.reading and vm.selected:
         _store_attributes(tx, vm, seen.reading)
-    _judge_keys(tx, vm, seen.reading if vm.selected else None)
+    _judge_keys(tx, decisions, vm, seen)
     return None if seen.gone else Tracked.of(vm, _has_pinned_key(vm))
 
 
@@ -102,12 +114,16 @@ def _apply_facts(tx: Transaction, vm: Instance, facts: Facts) -> None:
 def _assign_source(tx: Transaction, vm: Instance) -> None:
     """A VM belongs to the first source that selects it, until an approval freezes that."""
     selecting = tx.settings.source_for(vm.project, vm.labels)
-    own = tx.settings.source(vm.source)
-    if own and own.project != vm.project:
-        own = None
+    # An approved key can be left behind in a removed source. If that comes back, so does the VM.
+    names = [key.source for key in vm.keys.values() if key.state is KeyState.APPROVED]
+    present = (source_names.present(tx, name) for name in (*names, vm.source) if name)
+    sources = filter(None, map(tx.settings.source, filter(None, present)))
+    own = next((source for source in sources if source.project == vm.project), None)
     frozen = any(key.approved_at for key in vm.keys.values())
     if selecting and not (frozen and own):
-        own, vm.source = selecting, selecting.name
+        own = selecting
+    if own:
+        vm.source = own.name
     if own and not frozen:
         vm.minion_id = own.name_minion(vm.zone, vm.name, vm.instance_id)
     vm.selected = selecting is not None
@@ -158,17 +174,22 @@ def _summary(value: str) -> dict[str, object]:
     return {**summary, "value": value} if len(raw) <= MAX_VALUE_IN_EVENT else summary
 
 
-def _judge_keys(tx: Transaction, vm: Instance, reading: Reading | None) -> None:
-    source = tx.settings.source(vm.source)
+def _judge_keys(tx: Transaction, decisions: Decisions, vm: Instance, seen: Observation) -> None:
+    source, reading = tx.settings.source(vm.source), seen.reading if vm.selected else None
     text = reading.values.get(source.key_attribute) if reading and source else None
     published = None if text is None else pem.parse(text)
-    if published and published.fingerprint not in vm.keys:
-        rule = partial(trust.publish, published=published, age_seconds=outages.watched_age(tx, vm))
-        decisions.decide(tx, vm, rule, published.digest)
-    elif any(
-        vm.gone_at or key.state is not KeyState.APPROVED or key.source != vm.source
-        for key in vm.keys.values()
-    ):
-        decisions.decide(tx, vm, trust.review)
+    known = vm.keys.get(published.fingerprint) if published else None
+    if published and (known is None or known.superseded or len(vm.keys) > 1):
+        case = decisions.case(vm, published.digest)
+        decisions.apply(vm, trust.publish(case, published, outages.watched_age(tx, vm)))
+    elif _needs_review(vm, seen):
+        decisions.apply(vm, trust.review(decisions.case(vm)))
     else:
-        why.restage(tx, vm)  # `decide` does this itself
+        why.restage(tx, vm)  # `apply` does this itself
+
+
+def _needs_review(vm: Instance, seen: Observation) -> bool:
+    """Reading a VM whose only key is approved changes nothing that the rules look at."""
+    only_read = (seen.read_at or seen.read_fault) and not (seen.facts or seen.gone)
+    settled = only_read and vm.key_flag is None
+    return any(not settled or key.state is not KeyState.APPROVED for key in vm.keys.values())

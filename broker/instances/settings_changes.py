@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from sqlalchemy import select
 
 from broker.instances import observations, source_health
+from broker.keys import renames
 from broker.model import KeyState
 from broker.runtime import queries
 from broker.runtime.jobs import HeldLease
@@ -23,6 +24,7 @@ async def close_removed_projects(lease: HeldLease) -> None:
 
 async def apply_settings(lease: HeldLease, project: str) -> None:
     """Assign each of a project's VMs to its source again, and review its keys."""
+    await lease.write(renames.apply, project)
     for refs in queries.chunks(await lease.runtime.read(_existing, project)):
         await lease.write(observations.record, [observations.Observation(ref) for ref in refs])
 

@@ -10,6 +10,7 @@ from typing_extensions import TypedDict
 from broker.auth import visibility
 from broker.config import Source
 from broker.instances import outages, source_health
+from broker.keys import pauses
 from broker.model import Principal
 from broker.runtime.queries import Time
 from broker.store import leases
@@ -40,7 +41,7 @@ class Spending(TypedDict):
     ]
 
 
-class SourceView(TypedDict):
+class SourceView(pauses.PauseView):
     name: Annotated[str, Field(examples=["acme-prod"])]
     project: Annotated[str, Field(examples=["acme-prod"])]
     labels: dict[str, str]
@@ -101,6 +102,7 @@ def _describe(
                 "labels": source.labels,
                 "service_accounts": list(source.service_accounts),
                 "health": _health(db, row),
+                **pauses.describe(db, source.project, source.name),
                 "faults": [SourceFault(**fault) for fault in row.faults],  # type: ignore[typeddict-item]
                 "failing_since": iso(row.failing_since) if row.failing_since else None,
                 "unreachable_zones": row.unreachable,

@@ -96,7 +96,7 @@ def description(vm: tables.Instance) -> Description:
         "attributes_enabled": vm.attributes_enabled,
         "disks": vm.disks,
         "created_at": iso(vm.created_at),
-        "flags": [Flag(flag) for flag in (vm.source_flag, *vm.read_flags) if flag],
+        "flags": [Flag(flag) for flag in (vm.source_flag, vm.key_flag, *vm.read_flags) if flag],
     }
 
 

@@ -15,7 +15,7 @@ from typing_extensions import TypedDict
 from broker.config import Source
 from broker.errors import Problem
 from broker.instances import listing, sources, views
-from broker.keys.reasons import Reason, explain_reasons, fix_for
+from broker.keys.reasons import KEY_FLAGS, Reason, explain_reasons, fix_for
 from broker.minions import diagnosis
 from broker.model import MINION_ID_ATTRIBUTE, KeyState, Principal, Stage, has_failed, is_ready
 from broker.store.tables import Attribute, Instance, Key, Master
@@ -104,9 +104,9 @@ def enable_attributes_command(project: str, zone: str, name: str) -> str:
     return _gcloud("add-metadata", project, zone, name, "--metadata enable-guest-attributes=TRUE")
 
 
-def relevance(key: Key) -> tuple[bool, bool, datetime]:
+def relevance(key: Key) -> tuple[bool, bool, bool, datetime]:
     """Of a VM's keys, the greatest is the one that explains why none is approved."""
-    return key.state is KeyState.HELD, key.pinned, key.first_seen_at
+    return key.state is KeyState.HELD, not key.superseded, key.pinned, key.first_seen_at
 
 
 def _stage(vm: Instance, links: Iterator[Link]) -> Stage:
@@ -235,6 +235,10 @@ def _warnings(db: Snapshot, vm: Instance, on_masters: diagnosis.OnMasters | None
     if vm.highstate and vm.highstate_failed:
         yield diagnosis.highstate_failure(vm.highstate)
     if on_masters and (approved := _approved_key(vm)):
+        if vm.key_flag:
+            address = f"{vm.project}/{vm.zone}/{vm.name}"
+            fix = fix_for((), address, vm.minion_id, approved.fingerprint)
+            yield f"{KEY_FLAGS[vm.key_flag]} Revoke the key, or run `{fix}`."
         if any(key.state is KeyState.HELD for key in vm.keys.values()):
             yield "It has published another key, which is held. The approved one stays in force."
         if approved.installed:

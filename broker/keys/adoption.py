@@ -1,7 +1,7 @@
 """Takes over a fleet that already works, by approving the keys that its master has accepted."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 from pydantic import Field
@@ -9,11 +9,11 @@ from sqlalchemy import select
 from typing_extensions import TypedDict
 
 from broker import pem
-from broker.events.types import EventType
-from broker.instances import views
 from broker.instances.listing import InstanceFilter
-from broker.keys import actions, decisions, trust
-from broker.keys.reasons import Refusal
+from broker.keys import trust
+from broker.keys.actions import MAX_KEYS, Run
+from broker.keys.decisions import AT_ONCE
+from broker.keys.reasons import WAIVED_BY_DEFAULT, Refusal
 from broker.model import Action, Principal
 from broker.runtime import queries
 from broker.runtime.runtime import Runtime
@@ -24,6 +24,14 @@ from broker.store.transaction import Snapshot, Transaction
 class AcceptedKey(queries.Request):
     minion_id: queries.MinionId
     public_key: str = Field(max_length=pem.MAX_LENGTH)
+
+
+class Adoption(queries.Noted):
+    keys: list[AcceptedKey] = Field(max_length=MAX_KEYS)
+    keep_ids: bool = False
+    """Also adopt a key that matches under another id, keeping the master's id."""
+    confirm: bool = False
+    """Without it, nothing changes."""
 
 
 class Comparison(TypedDict):
@@ -37,65 +45,60 @@ class Comparison(TypedDict):
     instance_id: str | None
 
 
-def compare(db: Snapshot, who: Principal, keys: Sequence[AcceptedKey]) -> list[Comparison]:
-    return [_compare(db, who, key)[0] for key in keys]
+async def adopt(runtime: Runtime, who: Principal, adoption: Adoption) -> list[Comparison]:
+    """Without `confirm`, the same rules run on a snapshot, so the answer shows any refusal."""
+    if adoption.keep_ids and adoption.confirm:
+        trust.check_keeping_ids(who)
+    run = Run(who, Action.APPROVE, WAIVED_BY_DEFAULT, adoption.note)
+    keep_ids = adoption.keep_ids and who.projects is None
 
+    def adopt_each(db: Snapshot, keys: Sequence[AcceptedKey]) -> list[Comparison]:
+        run.begin(db)
+        return [each for some in queries.chunks(keys) for each in _adopt(run, who, some, keep_ids)]
 
-async def adopt(
-    runtime: Runtime, who: Principal, keys: Sequence[AcceptedKey], keep_ids: bool
-) -> list[Comparison]:
-    if keep_ids:
-        trust.check_keeping_ids(who.projects)
+    if not adoption.confirm:
+        return await runtime.read(adopt_each, adoption.keys)
     comparisons = []
-    for some in queries.chunks(keys, decisions.AT_ONCE):
-        comparisons += await runtime.write(_adopt_each, who, some, keep_ids)
+    for some in queries.chunks(adoption.keys, AT_ONCE):
+        comparisons += await runtime.write(adopt_each, some)
+    await run.decisions.review_affected_in_steps(runtime)
     return comparisons
 
 
-def _adopt_each(
-    tx: Transaction, who: Principal, keys: Sequence[AcceptedKey], keep_ids: bool
-) -> list[Comparison]:
-    comparisons = []
+def _adopt(
+    run: Run, who: Principal, keys: Sequence[AcceptedKey], keep_ids: bool
+) -> Iterator[Comparison]:
+    decisions, db = run.decisions, run.decisions.db
+    existing = InstanceFilter().narrow(select(Instance.ref), who)
+    with_these_ids = existing.where(Instance.minion_id.in_([key.minion_id for key in keys]))
+    named = defaultdict(list)
+    for each in decisions.load(db.session.scalars(with_these_ids).all()).values():
+        named[each.minion_id].append(each)
+
     for accepted in keys:
-        found, vm = _compare(tx, who, accepted)
-        if vm and (found["outcome"] == "matches" or (keep_ids and found["outcome"] == "other_id")):
-            before, vm.minion_id = vm.minion_id, accepted.minion_id
+        key, minion_id = pem.parse(accepted.public_key), accepted.minion_id
+        candidates = named[minion_id]
+        if not candidates:  # two are enough to show that the key is shared
+            publishers = existing.join(Instance.keys).where(Key.digest == (key.digest or ""))
+            refs = db.session.scalars(publishers.distinct().limit(2)).all()
+            candidates = list(decisions.load(refs).values())
+        vm = max(candidates, key=lambda vm: key.fingerprint in vm.keys, default=None)
+        case = decisions.case(vm) if vm else None
+        outcome, detail = trust.check_adoption(case, minion_id, key, shared=len(candidates) > 1)
+        if vm and (outcome == "matches" or (keep_ids and outcome == "other_id")):
             try:
-                rule = partial(
-                    actions.outcome, tx, who, Action.APPROVE, fingerprint=found["fingerprint"]
-                )
-                decisions.decide(tx, vm, rule)
-                found.update({"outcome": "adopted", "detail": "Approved."})
+                run.act(vm, decisions.case(vm, minion_id=minion_id), key.fingerprint)
+                if isinstance(db, Transaction):
+                    outcome, detail = "adopted", "Approved."
             except Refusal as refusal:
-                vm.minion_id = before
-                found.update({"outcome": "refused", "detail": refusal.detail})
-            if vm.minion_id != before:
-                tx.emit(EventType.INSTANCE_UPDATED, views.description(vm), vm.ref, who.name)
-        comparisons.append(found)
-    return comparisons
-
-
-def _compare(
-    db: Snapshot, who: Principal, accepted: AcceptedKey
-) -> tuple[Comparison, Instance | None]:
-    key = pem.parse(accepted.public_key)
-    existing = InstanceFilter().narrow(select(Instance), who)
-    named = db.session.scalars(existing.where(Instance.minion_id == accepted.minion_id)).all()
-    copies = existing.join(Instance.keys).where(Key.digest == (key.digest or ""))
-    publishers = db.session.scalars(copies).unique().all()
-
-    vm = next((vm for vm in named if key.fingerprint in vm.keys), None)
-    vm = vm or next(iter(named or publishers), None)
-    case = decisions.case(db, vm) if vm else None
-    outcome, detail = trust.check_adoption(case, accepted.minion_id, key, len(publishers))
-    comparison: Comparison = {
-        "minion_id": accepted.minion_id,
-        "fingerprint": key.fingerprint,
-        "outcome": outcome,
-        "detail": detail,
-        "project": vm.project if vm else None,
-        "zone": vm.zone if vm else None,
-        "name": vm.name if vm else None,
-        "instance_id": vm.instance_id if vm else None,
-    }
-    return comparison, vm
+                outcome, detail = "refused", refusal.detail
+        yield {
+            "minion_id": minion_id,
+            "fingerprint": key.fingerprint,
+            "outcome": outcome,
+            "detail": detail,
+            "project": vm.project if vm else None,
+            "zone": vm.zone if vm else None,
+            "name": vm.name if vm else None,
+            "instance_id": vm.instance_id if vm else None,
+        }

@@ -1,109 +1,178 @@
-"""Loads what the trust rules need about a VM, and stores their decisions with an event each."""
+"""Gathers what the trust rules need about each VM, and applies what they decide.
 
-from collections.abc import Callable
-from dataclasses import fields
+In a transaction, decisions are stored. On a snapshot they are only remembered, so that later
+decisions see them. That is all that a preview is, and why it can't differ from the result.
+"""
 
-from sqlalchemy import ColumnElement, or_, select
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 
-from broker.events.types import EventType
-from broker.instances import why
-from broker.keys import trust, views
-from broker.keys.reasons import Reason
-from broker.model import KeyState, Principal, Revocation
+from sqlalchemy import ColumnElement, select
+from sqlalchemy.orm import selectinload
+
+from broker.instances.views import identity
+from broker.keys import renames, rows, trust
+from broker.keys.case import Ban, Case, Key
+from broker.keys.changes import KeyChanges
+from broker.keys.precedents import Precedents
+from broker.model import KeyState
 from broker.runtime import queries
-from broker.store.tables import Ban, Instance, Key
+from broker.runtime.runtime import Runtime
+from broker.store import tables
+from broker.store.tables import Instance, Pause
 from broker.store.transaction import Snapshot, Transaction
 
-Rule = Callable[[trust.Case], tuple[trust.Key, ...]]
-
-# An action on many keys commits this many at a time, so that no other writer waits long.
+# Work on many VMs commits this many at a time, so that no other writer waits long.
 AT_ONCE = 50
 
-_FIELDS = [field.name for field in fields(trust.Key)]
 
+class Decisions:
+    """A series of decisions. It can span transactions: call `begin` in each."""
 
-def decide(tx: Transaction, vm: Instance, rule: Rule, new_digest: str | None = None) -> None:
-    """Apply a rule to a VM, then review the held keys that share its minion id or a key."""
-    before = case(tx, vm, new_digest)
-    changed = _store(tx, vm, before.keys, rule(before))
-    why.restage(tx, vm)
-    if relevant := [key for key in changed if key.approved_at]:
-        minion_ids, digests = {key.minion_id for key in relevant}, {key.digest for key in relevant}
-        review_vms_with(
-            tx,
-            or_(Key.minion_id.in_(minion_ids), Key.digest.in_(digests)),
-            or_(Key.state == KeyState.HELD, Key.revoked_because == Revocation.GONE),
-            Instance.gone_at.is_(None),
+    def __init__(self) -> None:
+        self.changes = KeyChanges()
+        self._precedents = Precedents()
+        # Other VMs that share one of these are due a review.
+        self._minion_ids: set[str] = set()
+        self._approved_digests: set[str | None] = set()
+        self._banned_digests: set[str | None] = set()
+
+    def begin(self, db: Snapshot) -> None:
+        self.db = db
+        self._keys: dict[str, tuple[Key, ...]] = {}
+        self._bans: dict[str | None, Ban | None] = {}
+        self._former_names: defaultdict[str, list[str]] | None = None
+        self._precedents.catch_up(db)
+
+    def load(self, refs: Collection[str]) -> dict[str, Instance]:
+        """These VMs, having fetched in a few queries all that their cases will need."""
+        query = select(Instance).where(Instance.ref.in_(refs)).options(selectinload(Instance.keys))
+        vms = {vm.ref: vm for vm in self.db.session.scalars(query)}
+        self.prepare(vms.values())
+        return vms
+
+    def prepare(self, vms: Collection[Instance]) -> None:
+        digests = {key.digest for vm in vms for key in vm.keys.values()}
+        self.fetch({vm.minion_id for vm in vms if vm.keys}, digests)
+
+    def case(self, vm: Instance, new_digest: str | None = None, minion_id: str = "") -> Case:
+        """`new_digest` is of a key that the VM has just published; `minion_id`, one to give it."""
+        keys, minion_id = self._keys_of(vm), minion_id or vm.minion_id
+        digests = {new_digest, *(key.digest for key in keys)} - {None}
+        self.fetch({minion_id}, digests)
+        namesakes = self._precedents.by_minion_id[minion_id]
+        copies = {digest: self._precedents.by_digest[digest] for digest in digests}
+        if self._former_names is None:
+            self._former_names = renames.former_names(self.db)
+            self._paused = {(p.project, p.source) for p in self.db.session.scalars(select(Pause))}
+        names = (vm.source, *self._former_names[vm.source])
+        source = self.db.settings.source(vm.source)
+        return Case(
+            now=self.db.now,
+            ref=vm.ref,
+            keys=keys,
+            minion_id=minion_id,
+            service_account=vm.service_account,
+            source_name=vm.source,
+            source=source if source and source.project == vm.project else None,
+            former_source_names=names[1:],
+            paused=any((vm.project, name) in self._paused for name in names),
+            selected=vm.selected,
+            gone=vm.gone_at is not None,
+            flag=vm.key_flag,
+            namesakes=namesakes.keys,
+            copies={digest: group.keys for digest, group in copies.items()},
+            last_decision=max(group.last_decision for group in (namesakes, *copies.values())),
+            bans={digest: ban for digest in digests if (ban := self._bans[digest])},
         )
 
+    def apply(self, vm: Instance, case: Case, audit: rows.Audit | None = None) -> None:
+        """Make a VM's keys and their bans as a rule has returned them."""
+        tx = self.db if isinstance(self.db, Transaction) else None
+        old = {key.fingerprint: key for key in self._keys_of(vm)}
+        self._keys[vm.ref] = case.keys
+        for dropped in sorted(old.keys() - {key.fingerprint for key in case.keys}):
+            self.changes.note(identity(vm), old[dropped], None, side_effect=True)
+            if tx:
+                del vm.keys[dropped]
+                tx.session.flush()  # it may have been the pinned key
+        # The old key is revoked before the new one is approved, which is the order masters need.
+        for key in sorted(case.keys, key=lambda key: key.pinned):
+            if key != (was := old.get(key.fingerprint)):
+                self._note(vm, was, key, audit)
+                if tx:
+                    rows.store_key(tx, vm, was, key, audit)
+        for digest, ban in case.bans.items():
+            if audit and ban != self._bans[digest]:
+                self._bans[digest] = ban
+                self._banned_digests.add(digest)
+                if tx:
+                    rows.store_ban(tx, vm, ban, audit)
+        if tx:
+            rows.store_vm(tx, vm, case, audit.actor if audit else None)
 
-def review_vms_with(tx: Transaction, *key_conditions: ColumnElement[bool]) -> None:
-    # Of several VMs that want one minion id, the first to publish a key gets it.
-    vms = select(Instance).join(Instance.keys).where(*key_conditions).order_by(Key.first_seen_at)
-    for vm in tx.session.scalars(vms).unique().all():
-        decide(tx, vm, trust.review)
+    def review(self, refs: Sequence[str]) -> None:
+        vms = self.load(refs)
+        for vm in filter(None, map(vms.get, refs)):
+            self.apply(vm, trust.review(self.case(vm)))
+
+    def review_affected(self) -> None:
+        """Review the other VMs that the decisions so far affect, and those that they affect."""
+        while refs := self._take_affected(self.db):
+            for some in queries.chunks(refs):
+                self.review(some)
+
+    async def review_affected_in_steps(self, runtime: Runtime, first: Sequence[str] = ()) -> None:
+        """The same in short transactions. If it is cut short, each VM's next read finishes it."""
+
+        def review(tx: Transaction, refs: Sequence[str]) -> None:
+            self.begin(tx)
+            self.review(refs)
+
+        while refs := first or await runtime.read(self._take_affected):
+            first = ()
+            for some in queries.chunks(refs, AT_ONCE):
+                await runtime.write(review, some)
+
+    def _keys_of(self, vm: Instance) -> tuple[Key, ...]:
+        if vm.ref not in self._keys:
+            self._keys[vm.ref] = tuple(rows.as_key(vm.keys[each]) for each in sorted(vm.keys))
+        return self._keys[vm.ref]
+
+    def fetch(self, minion_ids: set[str], digests: set[str | None]) -> None:
+        self._precedents.load(self.db, minion_ids, digests)
+        if unknown := {digest for digest in digests if digest not in self._bans}:
+            self._bans |= dict.fromkeys(unknown) | rows.load_bans(self.db, unknown)
+
+    def _note(self, vm: Instance, was: Key | None, key: Key, audit: rows.Audit | None) -> None:
+        named = audit is not None and audit.fingerprint == key.fingerprint
+        unattended = key.state is KeyState.APPROVED and key.decided_by is None
+        self.changes.note(identity(vm), was, key, side_effect=unattended or not named)
+        self._precedents.update(key)
+        if key.approved_at and rows.needs_event(was, key):
+            self._minion_ids.add(key.minion_id)
+            if key.state is KeyState.APPROVED:
+                self._approved_digests.add(key.digest)
+
+    def _take_affected(self, db: Snapshot) -> list[str]:
+        key = tables.Key
+        waiting = Instance.gone_at.is_(None) & (key.state != KeyState.APPROVED)
+        conditions = [
+            *(waiting & key.minion_id.in_(some) for some in _take(self._minion_ids)),
+            *(waiting & key.digest.in_(some) for some in _take(self._approved_digests)),
+            *(key.digest.in_(some) for some in _take(self._banned_digests)),
+        ]
+        return vms_with_a_key(db, *conditions)
 
 
-def case(db: Snapshot, vm: Instance, new_digest: str | None = None) -> trust.Case:
-    keys = tuple(map(_as_value, vm.keys.values()))
-    digests = {new_digest, *(key.digest for key in keys)} - {None}
-    precedents = select(Key.__table__).where(
-        or_(Key.minion_id == vm.minion_id, Key.digest.in_(digests)),
-        Key.approved_at.is_not(None),
-        Key.ref != vm.ref,
-    )
-    db.session.flush()
-    bans = db.session.execute(
-        select(Ban.digest, Ban.lifted_at).where(Ban.digest.in_(digests))
-    ).all()
-    return trust.Case(
-        now=db.now,
-        keys=keys,
-        minion_id=vm.minion_id,
-        source_name=vm.source,
-        source=db.settings.source(vm.source) if vm.selected else None,
-        service_account=vm.service_account,
-        gone=vm.gone_at is not None,
-        precedents=[_as_value(row) for row in db.session.execute(precedents)],
-        banned_digests={digest for digest, lifted_at in bans if not lifted_at},
-        configured_sources={source.name for source in db.settings.sources},
-        lifted_bans={digest: lifted_at for digest, lifted_at in bans if lifted_at},
-    )
+def vms_with_a_key(db: Snapshot, *any_of: ColumnElement[bool]) -> list[str]:
+    """Oldest key first: of several VMs that want one minion id, the first to publish gets it."""
+    query = select(tables.Key.first_seen_at, tables.Key.ref).join(Instance)
+    found = sorted(row for each in any_of for row in db.session.execute(query.where(each)))
+    return list(dict.fromkeys(ref for _, ref in found))
 
 
-def operator(db: Snapshot, who: Principal, case: trust.Case) -> trust.Operator:
-    if who.projects is None:
-        return trust.Operator(who.name)
-    digests = {key.digest for key in case.keys}
-    keys = select(Key).join(Instance).where(~queries.seen_by(who, Instance.project))
-    keys = keys.where(or_(Key.minion_id == case.minion_id, Key.digest.in_(digests)))
-    bans = select(Ban.digest).where(Ban.digest.in_(digests), ~queries.seen_by(who, Ban.project))
-    unseen_keys = [_as_value(row) for row in db.session.scalars(keys)]
-    return trust.Operator(who.name, unseen_keys, db.session.scalars(bans).all())
-
-
-def _as_value(row: object) -> trust.Key:
-    values = {name: getattr(row, name) for name in _FIELDS}
-    return trust.Key(**{**values, "reasons": tuple(map(Reason, values["reasons"]))})
-
-
-def _store(
-    tx: Transaction, vm: Instance, before: tuple[trust.Key, ...], after: tuple[trust.Key, ...]
-) -> list[trust.Key]:
-    old = {key.fingerprint: key for key in before}
-    for dropped in old.keys() - {key.fingerprint for key in after}:
-        del vm.keys[dropped]
-    changed = [key for key in after if key != old.get(key.fingerprint)]
-    # Revoke the old key before approving the new one: the constraints and the masters need that.
-    for key in sorted(changed, key=lambda key: key.pinned):
-        tx.session.flush()
-        row = vm.keys.get(key.fingerprint) or Key(fingerprint=key.fingerprint)
-        for name in _FIELDS:
-            setattr(row, name, getattr(key, name))
-        row.reasons = list(key.reasons)
-        vm.keys[key.fingerprint] = row
-        was = old.get(key.fingerprint)
-        if was is None or (was.decided_at, was.source) != (key.decided_at, key.source):
-            row.revision, row.installed = tx.revision + 1, False
-            tx.emit(EventType(f"key.{key.state}"), views.key(vm, row), vm.ref, key.decided_by)
-    return changed
+def _take(pending: set[str] | set[str | None]) -> Iterable[Sequence[str | None]]:
+    taken = list(pending)
+    pending.clear()
+    return queries.chunks(taken)

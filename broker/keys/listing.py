@@ -3,6 +3,7 @@
 from datetime import timedelta
 from typing import Literal
 
+from pydantic import Field
 from sqlalchemy import or_, select
 from typing_extensions import TypedDict
 
@@ -28,6 +29,10 @@ class KeyListing(queries.Paging):
     zone: queries.Name | None = None
     name: queries.Name | None = None
     group: queries.Name | None = None
+    label: tuple[queries.Label, ...] = Field((), max_length=64)
+    """Of the key's VM: `key=value`, or `key=*` for any value. Repeatable; all must match."""
+    service_account: queries.Text | None = None
+    """That the key's VM runs as."""
     minion_id: queries.MinionId | None = None
     fingerprint: queries.Fingerprint | None = None
 
@@ -58,6 +63,11 @@ def page(db: Snapshot, who: Principal, wanted: KeyListing) -> KeyList:
     for column in (*listing.ORDER[:3], Instance.group, Key.minion_id, Key.fingerprint):
         if (value := getattr(wanted, column.key)) is not None:
             query = query.where(column == value)
+    if wanted.service_account:
+        query = query.where(Instance.service_account == wanted.service_account.strip().lower())
+    if wanted.label:
+        labelled = listing.InstanceFilter(label=wanted.label).label_matches()
+        query = query.where(*map(Instance.label_index.any, labelled))
     order = (*listing.ORDER, Key.fingerprint)
     rows, more = wanted.cut(queries.records(db, wanted.page(query, *order)))
     return {

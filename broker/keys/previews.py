@@ -1,47 +1,67 @@
-"""Says what an action would do, by running the trust rules and storing nothing."""
+"""Actions in two steps: show all that one would do, then do exactly that or nothing."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import hashlib
+from typing import Annotated
 
-from broker.instances import listing
-from broker.keys import actions, decisions, trust
-from broker.keys.actions import KeyAddress
-from broker.keys.reasons import Reason, Refusal
-from broker.model import Action, KeyState, Principal
-from broker.store.tables import Instance
+import orjson
+from pydantic import Field
+from sqlalchemy import select
+
+from broker.instances import rereading
+from broker.keys import actions
+from broker.keys.actions import Batch, Result
+from broker.model import Action, Principal, instance_ref
+from broker.runtime import queries
+from broker.runtime.runtime import Runtime
+from broker.store.tables import Key
 from broker.store.transaction import Snapshot
 
-
-class Preview(NamedTuple):
-    key: KeyAddress
-    vm: Instance
-    refusal: str | None = None
-    # The reasons to hold the key that approving it overrules.
-    waives: tuple[Reason, ...] = ()
-    # The fingerprints of the keys that masters would install, and remove.
-    approves: tuple[str, ...] = ()
-    revokes: tuple[str, ...] = ()
+# Each costs calls to Compute, so a larger batch would keep its operator waiting for minutes.
+MAX_REREAD = 50
 
 
-def preview(
-    db: Snapshot, who: Principal, action: Action, keys: Sequence[KeyAddress]
-) -> list[Preview]:
-    return [_preview_one(db, who, action, key) for key in keys]
+class Preview(Result):
+    rereads: Annotated[bool, Field(description="Whether confirming first reads the VMs again.")]
+    confirmation: Annotated[str, Field(description="Send it with the same action and keys.")]
 
 
-def _preview_one(db: Snapshot, who: Principal, action: Action, key: KeyAddress) -> Preview:
-    address = listing.Address(key.project, key.zone, key.instance_id)
-    vm = listing.find(db, who, address, or_gone=True)
-    case = decisions.case(db, vm)
-    try:
-        after = _approved(actions.outcome(db, who, action, case, key.fingerprint))
-    except Refusal as refusal:
-        return Preview(key, vm, refusal.detail)
-    before = _approved(case.keys)
-    reasons = trust.reasons_to_hold(case, trust.find(case, key.fingerprint))
-    waives = reasons if action is Action.APPROVE else ()
-    return Preview(key, vm, None, waives, tuple(after - before), tuple(before - after))
+def preview(db: Snapshot, who: Principal, action: Action, batch: Batch) -> Preview:
+    result = actions.carry_out_at_once(db, who, action, batch)
+    shown = orjson.dumps([action, result, _decision_times(db, who, batch)])
+    approvals = sum(key["done"] for key in result["keys"]) if action is Action.APPROVE else 0
+    rereads = 0 < approvals <= MAX_REREAD
+    return {**result, "rereads": rereads, "confirmation": hashlib.sha256(shown).hexdigest()}
 
 
-def _approved(keys: Sequence[trust.Key]) -> set[str]:
-    return {key.fingerprint for key in keys if key.state is KeyState.APPROVED}
+async def confirm(
+    runtime: Runtime, who: Principal, action: Action, batch: Batch, confirmation: str
+) -> Result:
+    """Raises the refusal `state_changed`, having done nothing, if the preview would now differ."""
+
+    async def unchanged_preview() -> Preview:
+        now = await runtime.read(preview, who, action, batch)
+        if now["confirmation"] != confirmation:
+            raise actions.changed_since_preview()
+        return now
+
+    shown = await unchanged_preview()
+    if shown["rereads"]:  # a guest may have published another key since it was last read
+        approved = (key for key in shown["keys"] if key["done"])
+        refs = {instance_ref(key["project"], key["zone"], key["instance_id"]) for key in approved}
+        await rereading.read_now(runtime, refs)
+        shown = await unchanged_preview()
+    return await actions.carry_out(runtime, who, action, batch, shown["keys"])
+
+
+def _decision_times(db: Snapshot, who: Principal, batch: Batch) -> list[object]:
+    """So that a decision made since the preview counts as a change, even if another undid it."""
+    named = [(key.ref, key.fingerprint) for key in batch.keys if who.sees(key.project)]
+    query = select(Key.ref, Key.fingerprint, Key.decided_at)
+    times = {
+        (ref, fingerprint): decided_at
+        for some in queries.chunks(named)
+        for ref, fingerprint, decided_at in db.session.execute(
+            query.where(Key.ref.in_([ref for ref, _ in some]))
+        )
+    }
+    return [times.get(key) for key in named]

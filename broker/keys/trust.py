@@ -3,105 +3,83 @@
 Any process on a VM can write its attributes, and anyone who can label a VM can have it selected.
 So a published key proves only which VM it came from, and these rules decide the rest.
 
-A rule takes a `Case`, and returns the VM's keys as they should now be or raises a `Refusal`.
+A rule takes a `Case`, and returns it as it should now be or raises a `Refusal`.
 Nothing here does I/O or reads a clock.
 """
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
-from broker.config import Source
+from broker.keys.case import Ban, Case, Key, Operator
 from broker.keys.reasons import UNWAIVABLE, Reason, Refusal, explain_reasons
-from broker.model import KeyState, Revocation
+from broker.model import Flag, KeyState, Principal, Revocation
 from broker.pem import PublishedKey
 
 Finding = Literal[
     "approved_already", "matches", "other_id", "differs", "no_vm", "refused", "adopted"
 ]
 
-
-@dataclass(frozen=True, slots=True)
-class Key:
-    fingerprint: str
-    public_key: str
-    digest: str | None
-    minion_id: str
-    source: str
-    pinned: bool
-    first_seen_at: datetime
-    # The VM's age when the key was first seen, less the time that the broker couldn't poll.
-    age_seconds: float
-    decided_at: datetime
-    decided_by: str | None = None
-    state: KeyState = KeyState.HELD
-    reasons: tuple[Reason, ...] = ()
-    approved_at: datetime | None = None
-    revoked_because: Revocation | None = None
-    # A master that saw a ban honours it until a record of the key says that it was lifted since.
-    unbanned_at: datetime | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Case:
-    """One VM's keys, and everything else that the rules need to judge them."""
-
-    now: datetime
-    keys: tuple[Key, ...]
-    minion_id: str
-    source_name: str
-    # None while no source selects the VM.
-    source: Source | None
-    service_account: str | None
-    gone: bool
-    # Other VMs' keys that were ever approved, and share this minion id or one of these digests.
-    precedents: Collection[Key]
-    banned_digests: Collection[str]
-    configured_sources: Collection[str]
-    # When a ban was lifted, by digest.
-    lifted_bans: Mapping[str | None, datetime] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, slots=True)
-class Operator:
-    """Minion ids and bans are shared by all projects, so a token's project limits matter here."""
-
-    name: str
-    # The related keys, and the digests of the bans, that belong to projects outside those limits.
-    unseen_keys: Collection[Key] = ()
-    unseen_bans: Collection[str] = ()
+# The reasons that depend on the source, which a key must pass again to move to another source.
+_RULES_OF_A_SOURCE = frozenset({Reason.SERVICE_ACCOUNT, Reason.TOO_LATE, Reason.PAUSED})
+# An approved key that was revoked by mistake comes back unless one of these applies.
+_BARS_A_RETURN = UNWAIVABLE | {Reason.PAUSED}
 
 
 def reasons_to_hold(case: Case, key: Key) -> tuple[Reason, ...]:
-    accounts = case.source.service_accounts if case.source else ()
     last_approval = _last_approval(case)
     applies = {
         Reason.INVALID_KEY: key.digest is None,
-        Reason.BANNED: key.digest in case.banned_digests,
+        Reason.BANNED: _standing_ban(case, key) is not None,
         Reason.KEY_CHANGED: not key.pinned and any(other.pinned for other in case.keys),
-        Reason.SERVICE_ACCOUNT: "*" not in accounts and case.service_account not in accounts,
+        Reason.SUPERSEDED: key.superseded,
+        Reason.SERVICE_ACCOUNT: not (case.selected and _account_is_listed(case)),
         Reason.TOO_LATE: case.source is not None
         and key.age_seconds > case.source.approve_within_seconds,
         Reason.ID_TAKEN: any(
-            other.state is KeyState.APPROVED and other.minion_id == case.minion_id
-            for other in case.precedents
+            other.state is KeyState.APPROVED and other.ref != case.ref for other in case.namesakes
         ),
-        Reason.OTHER_SOURCE: last_approval is not None
-        and last_approval.source != case.source_name
-        and last_approval.source in case.configured_sources,
+        Reason.OTHER_SOURCE: last_approval is not None and not _has_source(case, last_approval),
         Reason.DUPLICATE_KEY: any(
-            other.digest == key.digest and not _is_inherited(case, other)
-            for other in case.precedents
+            other.ref != case.ref and not _is_inherited(case, other) for other in _copies(case, key)
         ),
+        Reason.PAUSED: case.paused,
     }
     return tuple(reason for reason in Reason if applies[reason])
 
 
+def objections(case: Case, key: Key) -> tuple[Reason, ...]:
+    """What an operator overrules by approving a key, which may be approved already."""
+    if key.state is not KeyState.APPROVED:
+        return reasons_to_hold(case, key)
+    if case.source is None:
+        return ()
+    if not _has_source(case, key):
+        return tuple(r for r in reasons_to_hold(case, key) if r in _RULES_OF_A_SOURCE)
+    allowed = _account_is_listed(case) or key.waived_account == (case.service_account or "")
+    return () if allowed else (Reason.SERVICE_ACCOUNT,)
+
+
+def _account_is_listed(case: Case) -> bool:
+    accounts = case.source.service_accounts if case.source else ()
+    return "*" in accounts or case.service_account in accounts
+
+
+def _has_source(case: Case, key: Key) -> bool:
+    """Whether a key is from this VM's source. Names alone won't do: they change, and are reused."""
+    return key.project == case.project and key.source in (
+        case.source_name,
+        *case.former_source_names,
+    )
+
+
 def _last_approval(case: Case) -> Key | None:
-    namesakes = (key for key in (*case.precedents, *case.keys) if key.minion_id == case.minion_id)
-    approvals = {key.approved_at: key for key in namesakes if key.approved_at}
-    return approvals[max(approvals)] if approvals else None
+    return max(case.namesakes, key=lambda key: key.approved_at or case.now, default=None)
+
+
+def _copies(case: Case, key: Key) -> Iterator[Key]:
+    return (other for other in case.copies.get(key.digest, ()) if other.id != key.id)
 
 
 def _is_inherited(case: Case, other: Key) -> bool:
@@ -109,25 +87,39 @@ def _is_inherited(case: Case, other: Key) -> bool:
     return other.revoked_because is Revocation.GONE and other.minion_id == case.minion_id
 
 
+def _standing_ban(case: Case, key: Key) -> Ban | None:
+    ban = case.bans.get(key.digest)
+    return ban if ban and not ban.lifted_at else None
+
+
 # The broker's own decisions
 
 
-def review(case: Case) -> tuple[Key, ...]:
+def review(case: Case) -> Case:
     """Judge each of the VM's keys again. Every other rule ends with this."""
-    return tuple(_reviewed(case, key) for key in case.keys if _is_kept(case, key))
+    keys = tuple(_reviewed(case, key) for key in case.keys if _is_kept(case, key))
+    flag = None
+    for key in keys:
+        if key.state is KeyState.APPROVED and objections(case, key):
+            flag = Flag.UNLISTED_ACCOUNT if key.source == case.source_name else Flag.NOT_ADMITTED
+    return replace(case, keys=keys, flag=flag)
 
 
-def publish(case: Case, published: PublishedKey, age_seconds: float) -> tuple[Key, ...]:
+def publish(case: Case, published: PublishedKey, age_seconds: float) -> Case:
+    if published.digest:
+        keys = (replace(k, superseded=k.fingerprint != published.fingerprint) for k in case.keys)
+        case = replace(case, keys=tuple(keys))
     if any(key.fingerprint == published.fingerprint for key in case.keys):
         return review(case)
     key = Key(
+        ref=case.ref,
         fingerprint=published.fingerprint,
         public_key=published.public_key,
         digest=published.digest,
         minion_id=case.minion_id,
         source=case.source_name,
         pinned=published.digest is not None and not any(key.pinned for key in case.keys),
-        first_seen_at=after(case.now, *(key.first_seen_at for key in case.keys)),
+        first_seen_at=_after(case.now, *(key.first_seen_at for key in case.keys)),
         age_seconds=age_seconds,
         decided_at=case.now,
     )
@@ -141,19 +133,27 @@ def _is_kept(case: Case, key: Key) -> bool:
 
 
 def _reviewed(case: Case, key: Key) -> Key:
+    ban = _standing_ban(case, key)
     if case.gone and key.approved_at and key.state is not KeyState.REVOKED:
         key = _revoked(case, key, Revocation.GONE, None)
-    banned = key.digest in case.banned_digests
-    key = replace(key, unbanned_at=None if banned else case.lifted_bans.get(key.digest))
+    elif ban and key.state is KeyState.APPROVED:  # a ban of many copies was cut short
+        key = _revoked(case, key, Revocation.BANNED, ban.banned_by)
+    last_ban = case.bans.get(key.digest)
+    key = replace(key, unbanned_at=last_ban.lifted_at if last_ban else None)
     if key.state is KeyState.APPROVED:
-        return replace(key, source=case.source_name)
-    wrongly_revoked = key.revoked_because is Revocation.GONE and key.pinned and not banned
+        return _following_its_vm(case, key)
+    wrongly_revoked = key.revoked_because is Revocation.GONE and key.pinned and not ban
     if case.gone or not (key.state is KeyState.HELD or wrongly_revoked):
         # Nothing is left to decide, but its record still shows whether a ban stands.
         others = tuple(reason for reason in key.reasons if reason is not Reason.BANNED)
-        return replace(key, reasons=(Reason.BANNED, *others) if banned else others)
+        return replace(key, reasons=(Reason.BANNED, *others) if ban else others)
     reasons = reasons_to_hold(case, key)
-    if not reasons or (wrongly_revoked and UNWAIVABLE.isdisjoint(reasons)):
+    if wrongly_revoked and _BARS_A_RETURN.isdisjoint(reasons):
+        as_before = {
+            name: getattr(key, name) for name in ("source", "approved_by", "waived_account")
+        }
+        return _following_its_vm(case, replace(_approved(case, key, None), **as_before))
+    if not reasons:
         return _approved(case, key, None)
     held = replace(
         key,
@@ -162,95 +162,111 @@ def _reviewed(case: Case, key: Key) -> Key:
         minion_id=case.minion_id,
         source=case.source_name,
         revoked_because=None,
-        decided_by=key.decided_by if Reason.BANNED in reasons else None,
+        decided_by=key.decided_by if ban else None,
     )
     return key if held == key else _decided(case, held, held.decided_by)
+
+
+def _following_its_vm(case: Case, key: Key) -> Key:
+    """An approved key moves to its VM's source, and so to other masters, only by its rules."""
+    # That source's masters have the key already, so a new name gives nobody anything.
+    only_renamed = case.flag is Flag.UNLISTED_ACCOUNT and _has_source(case, key)
+    if case.source is None or (objections(case, key) and not only_renamed):
+        return key
+    waived = None if _account_is_listed(case) else key.waived_account
+    return replace(key, source=case.source_name, waived_account=waived)
 
 
 # Operators' actions. Each names a fingerprint, so it never hits a key swapped in meanwhile.
 
 
-def approve(
-    case: Case, fingerprint: str, by: Operator, waive: Collection[Reason] = tuple(Reason)
-) -> tuple[Key, ...]:
+def approve(case: Case, fingerprint: str, by: Operator) -> Case:
     key = find(case, fingerprint)
-    if key.state is KeyState.APPROVED:
-        return case.keys
+    reasons = objections(case, key)
+    if key.state is KeyState.APPROVED and not reasons:
+        return case
     if case.gone:
         raise Refusal("instance_gone", "The VM was deleted, so its key can't be approved.")
-    reasons = reasons_to_hold(case, key)
-    if standing := [reason for reason in reasons if reason in UNWAIVABLE]:
+    others = [other for other in case.keys if other is not key]
+    final = set(UNWAIVABLE)
+    if Reason.SUPERSEDED not in by.waive or any(other.id in by.batch for other in others):
+        final.add(Reason.SUPERSEDED)
+    if standing := [reason for reason in reasons if reason in final]:
         raise Refusal(standing[0], f"This key can't be approved. {explain_reasons(standing)}")
-    if standing := [reason for reason in reasons if reason not in waive]:
+    if standing := [reason for reason in reasons if reason not in by.waive]:
         raise Refusal("not_waived", f"Not waived: {', '.join(standing)}.")
-    if Reason.OTHER_SOURCE in reasons and _last_approval(case) in by.unseen_keys:
+    last_approval = _last_approval(case)
+    if last_approval and not by.who.sees(last_approval.project):
         detail = "This minion id was last approved outside this token's projects."
         raise Refusal("id_elsewhere", f"{detail} Use a token that covers both.")
     # Refuse another project's key: that project could no longer ban it, and its replacement VM
     # would be held as a duplicate.
-    if not key.approved_at and any(
-        k.digest == key.digest and k.approved_at for k in by.unseen_keys
-    ):
+    if not key.approved_at and any(other.approved_at for other in by.unseen_copies):
         detail = "This key was approved for a VM outside this token's projects."
         raise Refusal("key_elsewhere", f"{detail} Use a token that covers both.")
-    unpinned = (replace(other, pinned=False) for other in case.keys if other is not key)
+    unpinned = (replace(other, pinned=False) for other in others)
     replaced = (
-        _revoked(case, other, Revocation.REPLACED, by.name)
+        _revoked(case, other, Revocation.REPLACED, by.who.name)
         if other.state is KeyState.APPROVED
         else other
         for other in unpinned
     )
-    return _review_with(case, *replaced, _approved(case, key, by.name))
+    return _review_with(case, *replaced, _approved(case, key, by.who.name))
 
 
-def reject(case: Case, fingerprint: str, by: Operator) -> tuple[Key, ...]:
+def reject(case: Case, fingerprint: str, by: Operator) -> Case:
     key = find(case, fingerprint)
     if _would_revoke(key):
-        return _review_with(case, _revoked(case, key, Revocation.REJECTED, by.name))
+        return _review_with(case, _revoked(case, key, Revocation.REJECTED, by.who.name))
     if key.state is KeyState.HELD:
-        return _review_with(case, _decided(case, key, by.name, state=KeyState.REJECTED))
-    return case.keys
+        return _review_with(case, _decided(case, key, by.who.name, state=KeyState.REJECTED))
+    return case
 
 
-def ban(case: Case, fingerprint: str, by: Operator) -> tuple[Key, ...]:
+def ban(case: Case, fingerprint: str, by: Operator) -> Case:
     key = find(case, fingerprint)
     if key.digest is None:
         raise Refusal(Reason.INVALID_KEY, "This is no valid key, so there is nothing to ban.")
-    if any(
-        other is not key and other.state is KeyState.APPROVED and other.digest == key.digest
-        for other in (*case.precedents, *case.keys)
+    standing = _standing_ban(case, key)
+    if not standing and any(
+        other.state is KeyState.APPROVED and other.id not in by.batch
+        for other in _copies(case, key)
     ):
         raise Refusal(
             "approved_elsewhere",
             "The same key is approved elsewhere, and a guest can copy any public key. "
-            "Reject this copy, then ban the key where it is approved if you mean to.",
+            "Reject this copy, or ban the key on every VM where it is approved, in one step.",
         )
     # The token could have approved a copy itself, so its VM must also have had the key first.
-    unseen = (other for other in by.unseen_keys if other.digest == key.digest)
-    if any(not key.approved_at or other.first_seen_at <= key.first_seen_at for other in unseen):
+    if any(not key.approved_at or k.first_seen_at <= key.first_seen_at for k in by.unseen_copies):
         detail = "The ban would reach beyond this token's projects. Reject the key instead."
         raise Refusal("ban_too_wide", detail)
-    case = replace(case, banned_digests={*case.banned_digests, key.digest})
+    made = standing or Ban(case.project, _next_moment(case), by.who.name)
+    case = replace(case, bans={**case.bans, key.digest: made})
     if _would_revoke(key):
-        return _review_with(case, _revoked(case, key, Revocation.BANNED, by.name))
+        return _review_with(case, _revoked(case, key, Revocation.BANNED, by.who.name))
     if key.state is KeyState.HELD and key.decided_by is None:
-        return _review_with(case, _decided(case, key, by.name))
+        return _review_with(case, _decided(case, key, by.who.name))
     return review(case)
 
 
-def unban(case: Case, fingerprint: str, by: Operator, at: datetime) -> tuple[Key, ...]:
-    """Lifts only the ban: a revoked key stays revoked until an operator approves it."""
-    digest = find(case, fingerprint).digest
-    if digest not in case.banned_digests:
+def unban(case: Case, fingerprint: str, by: Operator, last_shown: datetime) -> Case:
+    """Lifts only the ban: a revoked key stays revoked until an operator approves it.
+
+    `last_shown` is the time of the last record that may have shown the ban to a master.
+    """
+    key = find(case, fingerprint)
+    standing = _standing_ban(case, key)
+    if standing is None:
         raise Refusal("not_banned", "This key is not banned.")
-    if digest in by.unseen_bans:
+    if not by.who.sees(standing.project):
         raise Refusal("banned_elsewhere", "The ban was made outside this token's projects.")
-    banned, lifted = set(case.banned_digests) - {digest}, {**case.lifted_bans, digest: at}
-    return review(replace(case, banned_digests=banned, lifted_bans=lifted))
+    lifted = replace(standing, lifted_at=_after(case.now, last_shown))
+    return review(replace(case, bans={**case.bans, key.digest: lifted}))
 
 
 def check_adoption(
-    case: Case | None, minion_id: str, accepted: PublishedKey, publishers: int
+    case: Case | None, minion_id: str, accepted: PublishedKey, shared: bool
 ) -> tuple[Finding, str]:
     """Whether to approve a key that a master has accepted. It never overrules an operator."""
     if accepted.digest is None:
@@ -258,7 +274,7 @@ def check_adoption(
     if case is None:
         return "no_vm", "No watched VM has this id or publishes this key."
     key = next((key for key in case.keys if key.fingerprint == accepted.fingerprint), None)
-    if key is None:
+    if key is None or (key.superseded and key.state is KeyState.HELD):
         return "differs", f"The VM publishes {'another key' if case.keys else 'no key yet'}."
     if key.state is KeyState.APPROVED and case.minion_id == minion_id:
         return "approved_already", "Nothing to do."
@@ -268,13 +284,13 @@ def check_adoption(
         return "differs", "The VM has another key approved."
     if case.minion_id == minion_id:
         return "matches", f"Id and key match. Held for: {', '.join(key.reasons)}."
-    if publishers > 1:
+    if shared:
         return "refused", "Several VMs publish this key, so it doesn't show whose id this is."
     return "other_id", f"The key matches, but the broker calls this minion {case.minion_id}."
 
 
-def check_keeping_ids(projects: Collection[str] | None) -> None:
-    if projects is not None:
+def check_keeping_ids(who: Principal) -> None:
+    if who.projects is not None:
         detail = "keep_ids can give a VM any minion id, so it needs a token for all projects."
         raise Refusal("forbidden", detail)
 
@@ -292,7 +308,7 @@ def _would_revoke(key: Key) -> bool:
     return key.approved_at is not None and key.revoked_because in (None, Revocation.GONE)
 
 
-def _review_with(case: Case, *changed: Key) -> tuple[Key, ...]:
+def _review_with(case: Case, *changed: Key) -> Case:
     keys = {key.fingerprint: key for key in (*case.keys, *changed)}
     return review(replace(case, keys=tuple(keys.values())))
 
@@ -308,6 +324,8 @@ def _approved(case: Case, key: Key, actor: str | None) -> Key:
         minion_id=case.minion_id,
         source=case.source_name,
         approved_at=_next_moment(case),
+        approved_by=actor,
+        waived_account=None if _account_is_listed(case) else case.service_account or "",
         revoked_because=None,
     )
 
@@ -322,9 +340,9 @@ def _decided(case: Case, key: Key, actor: str | None, **changes: Any) -> Key:
 
 def _next_moment(case: Case) -> datetime:
     """Masters order decisions by time, so each is later than the last even if the clock is not."""
-    decided = (key.decided_at for key in (*case.keys, *case.precedents))
-    return after(case.now, *decided, *case.lifted_bans.values())
+    bans = (ban.lifted_at or ban.banned_at for ban in case.bans.values())
+    return _after(case.now, case.last_decision, *(key.decided_at for key in case.keys), *bans)
 
 
-def after(now: datetime, *earlier: datetime) -> datetime:
+def _after(now: datetime, *earlier: datetime) -> datetime:
     return max([now, *(time + timedelta(microseconds=1) for time in earlier)])

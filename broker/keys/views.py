@@ -22,6 +22,8 @@ class Key(Identity):
     first_seen_at: Time
     decided_at: Time
     decided_by: Annotated[str | None, Field(description="Null for the broker's own decision.")]
+    approved_at: Annotated[Time | None, Field(description="The last approval, even if revoked.")]
+    approved_by: Annotated[str | None, Field(description="Null if that was the broker's own.")]
     revoked_because: Revocation | None
     unbanned_at: Annotated[
         Time | None,
@@ -43,6 +45,8 @@ def key(vm: tables.Instance, row: tables.Key) -> Key:
         "first_seen_at": iso(row.first_seen_at),
         "decided_at": iso(row.decided_at),
         "decided_by": row.decided_by,
+        "approved_at": iso(row.approved_at) if row.approved_at else None,
+        "approved_by": row.approved_by,
         "revoked_because": row.revoked_because,
         "unbanned_at": iso(row.unbanned_at) if row.unbanned_at else None,
         "revision": row.revision,

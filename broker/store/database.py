@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Self
 
+import structlog
 from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
@@ -22,6 +23,8 @@ from broker.store.transaction import Snapshot, Transaction
 _system_clock = partial(datetime.now, UTC)
 # PostgreSQL raises InternalError while it is read-only, as it can be during a failover.
 _PASSING = (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError)
+
+log = structlog.get_logger()
 
 
 class Database:
@@ -85,6 +88,8 @@ class Database:
                 if tx.finish():
                     self.backend.notify(connection)
                 connection.commit()
+        for message, fields in tx.log_entries:
+            log.info(message, **fields)
 
     @contextmanager
     def _connection(self) -> Iterator[Connection]:

@@ -64,6 +64,7 @@ class Transaction(Snapshot):
         self._events: list[dict[str, Any]] = []
         self._rows: defaultdict[str, set[Any]] = defaultdict(set)
         self._vms: dict[tuple[str, str], ChangedVm] = {}
+        self.log_entries: list[tuple[str, dict[str, object]]] = []
         listen(session, "after_flush", self._note_changes)
 
     def emit(
@@ -88,6 +89,10 @@ class Transaction(Snapshot):
                 "body": orjson.dumps(body),
             }
         )
+
+    def log(self, message: str, **fields: object) -> None:
+        """Logged once the transaction has committed, and so only if it does."""
+        self.log_entries.append((str(message), fields))
 
     def finish(self) -> bool:
         """Write the events, and the record of what changed. Returns whether anything did."""

@@ -16,7 +16,9 @@ from broker.store.transaction import Snapshot
 from broker.waits.members import Member
 from broker.waits.request import WaitRequest
 
-_KEYS = select(Key.ref, Key.state, Key.reasons, Key.pinned, Key.first_seen_at, Key.installed)
+_KEYS = select(
+    Key.ref, Key.state, Key.reasons, Key.pinned, Key.superseded, Key.first_seen_at, Key.installed
+)
 _WITHHELD = {
     Flag.OVERSIZED: "its attributes are too many, too large or not text, "
     "so only its key and status are stored.",

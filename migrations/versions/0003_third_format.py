@@ -23,6 +23,7 @@ def upgrade() -> None:
     _store_addresses()
     _remember_passed_gates()
     _read_oversized_vms_again()
+    _keep_approvers_and_pauses()
 
 
 def _rename_columns() -> None:
@@ -216,3 +217,48 @@ def _read_oversized_vms_again() -> None:
     """Their next read drops the attributes that were kept from before, which may be out of date."""
     oversized = "CAST(read_flags AS TEXT) LIKE '%oversized%'"
     op.execute(f"UPDATE instances SET read_digest = NULL, read_at = NULL WHERE {oversized}")
+
+
+def _keep_approvers_and_pauses() -> None:
+    op.create_table(
+        "pauses",
+        sa.Column("project", _text(), nullable=False),
+        sa.Column("source", _text(), nullable=False),
+        sa.Column("paused_at", sa.DateTime(), nullable=False),
+        sa.Column("paused_by", _text(), nullable=False),
+        sa.PrimaryKeyConstraint("project", "source", name="pauses_pk"),
+    )
+    op.add_column("instances", sa.Column("key_flag", sa.String(32)))
+    flagged = sa.text("key_flag IS NOT NULL")
+    op.create_index(
+        "instances_with_a_key_flag",
+        "instances",
+        ["key_flag"],
+        sqlite_where=flagged,
+        postgresql_where=flagged,
+    )
+    op.add_column("keys", sa.Column("approved_by", _text()))
+    op.add_column("keys", sa.Column("waived_account", _text()))
+    op.add_column(
+        "keys", sa.Column("superseded", sa.Boolean(), nullable=False, server_default=sa.false())
+    )
+
+    # A revoked key's approver is only in the events, if those have not been pruned.
+    approvals = "SELECT ref, body FROM events WHERE type = 'key.approved' ORDER BY revision"
+    last = {}
+    for ref, body in op.get_bind().execute(sa.text(approvals)):
+        key = json.loads(bytes(body))["data"]
+        last[ref, key["fingerprint"]] = key["decided_by"]
+    if rows := [{"ref": ref, "key": key, "who": who} for (ref, key), who in last.items() if who]:
+        update = "UPDATE keys SET approved_by = :who WHERE ref = :ref AND fingerprint = :key"
+        op.get_bind().execute(sa.text(update), rows)
+    op.execute("UPDATE keys SET approved_by = decided_by WHERE state = 'approved'")
+    # The first review clears this again wherever the account is listed.
+    op.execute(
+        "UPDATE keys SET waived_account = (SELECT coalesce(service_account, '') FROM instances"
+        " WHERE instances.ref = keys.ref) WHERE state = 'approved' AND approved_by IS NOT NULL"
+    )
+    # Have every VM reviewed, and each that has several keys show again which it publishes.
+    op.execute("UPDATE sources SET settings_digest = ''")
+    several = "SELECT ref FROM keys GROUP BY ref HAVING count(*) > 1"
+    op.execute(f"UPDATE instances SET read_digest = NULL WHERE ref IN ({several})")

@@ -5,7 +5,7 @@ from pathlib import Path
 from broker.cli.failures import Exit
 from broker.salt import bundle
 from tests.cli.shell import on_terminal
-from tests.support.broker import KEY, PROJECT, ZONE, eventually, new_key
+from tests.support.broker import KEY, LABELS, PROJECT, ZONE, eventually, new_key
 from tests.support.master import PlayedMaster
 
 OLD = {"age_seconds": 86_400}
@@ -151,3 +151,36 @@ def test_masters_are_shown_with_their_conflicts_and_can_be_forgotten(cli, broker
 def test_the_engine_and_the_guest_script_are_printed_unchanged(cli):
     assert cli("salt", "engine").ok() == bundle.engine()
     assert cli("guest-script").ok() == (ROOT / "terraform/modules/guest/guest.sh").read_text()
+
+
+def test_approved_keys_are_revoked_by_group_label_account_or_project(cli, broker, minion):
+    minion("by-group", group="web")
+    minion("by-label", labels={**LABELS, "role": "db"})
+    minion("by-account", service_account="ci@example.com")
+    minion("other")
+    assert "Left out 1 approved key" in cli("keys", "reject", "--group", "web", "--yes").err
+    cli("keys", "revoke", "--all", "--service-account", "", "--yes").error(Exit.USAGE)
+    asked = cli("keys", "revoke", "--group", "web")
+    assert asked.code == Exit.FAILED and "Masters will remove 1 key" in asked.err
+    assert set(states(broker).values()) == {"approved"}
+
+    for chosen, name in (
+        (["--group", "web"], "by-group"),
+        (["--label", "role=db"], "by-label"),
+        (["--service-account", "CI@example.com"], "by-account"),
+        (["--project", PROJECT], "other"),
+    ):
+        assert "Revoked 1 key" in cli("keys", "revoke", *chosen, "--note", name, "--yes").ok()
+        event = broker.events(types="key.revoked")[-1]
+        assert event["data"]["name"] == event["note"] == name
+    assert "Approved 4 keys" in cli("keys", "approve", "--all", "--state", "revoked", "--yes").ok()
+
+
+def test_an_answer_to_an_outdated_question_changes_nothing(broker, minion):
+    [key] = broker.keys(vm := minion(**OLD))
+    with on_terminal("keys", "reject", "web-1") as asking:
+        asking.until(r"Reject this key\?")
+        broker.act(vm, "approve", key["fingerprint"])
+        asking.type("y\n")
+        assert asking.process.wait(30) == Exit.REFUSED
+    assert states(broker) == {"web-1": "approved"}

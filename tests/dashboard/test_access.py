@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from broker.auth import sessions, tokens
+from tests.dashboard.forms import confirm
 from tests.support.broker import KEY, SOURCE, STATUS, eventually, new_key, on_both_databases
 
 PAGES = ("/", "/review", "/sources", "/events", "/webhooks", "/tokens")
@@ -110,7 +111,7 @@ def test_another_sites_forms_are_refused(broker, visit):
 def test_a_scope_holds_on_every_form(broker, boot, visit):
     vm = boot(age_seconds=86_400, attributes={KEY: new_key()})
     held = broker.await_key(vm, "held")
-    form = {"key": f"{vm.project}/{vm.zone}/{vm.instance_id}/{held['fingerprint']} too_late"}
+    form = {"key": f"{vm.project}/{vm.zone}/{vm.instance_id}/{held['fingerprint']}"}
     reader = visit(broker, broker.create_token("reader", "salt"))
     assert "formaction" not in reader.get("/review").text
     for path in ("/review/approve", "/review/approve/confirmed"):
@@ -122,7 +123,7 @@ def test_a_scope_holds_on_every_form(broker, boot, visit):
     actions = (f"/webhooks/a/{action}" for action in WEBHOOK_ACTIONS)
     for path in ("/tokens", "/tokens/reader/revoke", "/masters/a/forget", "/webhooks", *actions):
         assert approver.post(path).status_code == 403
-    assert approver.post("/review/approve/confirmed", data=form).status_code == 303
+    assert confirm(approver, "approve", form["key"]).status_code == 303
     assert broker.keys(vm, "approved")[0]["decided_by"] == "approver"
 
 
@@ -148,7 +149,7 @@ def test_a_limited_token_sees_nothing_of_other_projects(start_broker, boot, visi
     assert "No events" in client.get("/events", params={"vm": ref}).text
     assert client.get(f"/vms/{ref}").status_code == 404
     assert client.post(f"/vms/{ref}/refresh").status_code == 404
-    form = {"key": f"{ref}/{fingerprint} too_late"}
+    form = {"key": f"{ref}/{fingerprint}"}
     assert client.post("/review/approve", data=form).status_code == 404
     assert late.name not in client.post("/review/approve/confirmed", data=form).text
     assert broker.keys(late, "approved") == []

@@ -7,6 +7,7 @@ from datetime import timedelta
 from sqlalchemy import update
 
 from broker.store.tables import Instance
+from tests.dashboard.forms import confirm
 from tests.support.broker import (
     KEY,
     LABELS,
@@ -133,13 +134,14 @@ def test_a_confirmation_previews_the_action_and_waives_only_what_it_showed(broke
     vm = boot(age_seconds=86_400, attributes={KEY: new_key()})
     key = f"{ref_of(vm)}/{broker.await_key(vm, 'held')['fingerprint']}"
     client = visit(broker, broker.token)
-    assert "further reason" in client.post("/review/approve/confirmed", data={"key": key}).text
-    client.post("/review/approve/confirmed", data={"key": f"{key} too_late"})
+    unseen = client.post("/review/approve/confirmed", data={"key": key})
+    assert "Nothing was done" in unseen.text and broker.keys(vm, "approved") == []
+    confirm(client, "approve", key)
 
     assert "locks the minion out" in client.post("/review/ban", data={"key": key}).text
     assert "This key is not banned" in client.post("/review/unban", data={"key": key}).text
     assert [found["state"] for found in broker.keys(vm)] == ["approved"]
-    client.post("/review/ban/confirmed", data={"key": key})
+    confirm(client, "ban", key)
     assert "/review/unban" in client.get(f"/vms/{ref_of(vm)}").text
 
 

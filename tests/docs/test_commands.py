@@ -14,7 +14,7 @@ from tests.cli.shell import WITH_BROKER_ON_PATH, background, on_terminal
 from tests.support.broker import KEY, PROJECT, QUICK, STATUS, Broker, free_port, new_key
 
 ROOT = Path(__file__).parents[2]
-WITH_TESTS_OF_THEIR_OWN = {"cli.md", "emulator.md", "guest-script.md"}
+WITH_TESTS_OF_THEIR_OWN = {"incidents.md", "cli.md", "emulator.md", "guest-script.md"}
 
 RUN = r"(export )?(BROKER_\w+=|broker |curl |grep |mkdir )|(sudo|docker compose exec) .*broker "
 NOT_RUN = {

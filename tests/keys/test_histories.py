@@ -1,7 +1,10 @@
-from soak import histories
+import pytest
+
+from soak import histories, previews
 
 
-def test_generated_histories_keep_the_rules_and_catch_each_broken_one():
-    as_written, with_rules_broken = histories.run(quick=True)
+@pytest.mark.parametrize("trial", [histories, previews], ids=["histories", "previews"])
+def test_a_generated_trial_holds_and_catches_each_fault_put_into_the_code(trial):
+    as_written, with_faults = trial.run(quick=True)
     assert as_written.held, as_written
-    assert with_rules_broken.held, with_rules_broken
+    assert with_faults.held, with_faults

@@ -3,7 +3,6 @@
 from datetime import UTC, datetime, timedelta
 
 from broker.auth import tokens
-from broker.instances import listing
 from broker.keys import actions
 from broker.model import Action
 from broker.salt.engine.main import KEY_EVENTS
@@ -44,10 +43,12 @@ def test_bans_and_unbans_keep_their_order_when_the_clock_steps_back(broker, boot
     broker.act(other, "reject", fingerprint)
 
     def act(vm, what, hours):
-        address = listing.Address(vm.project, vm.zone, vm.instance_id)
+        address = {"project": vm.project, "zone": vm.zone, "instance_id": vm.instance_id}
+        batch = actions.Batch(keys=[{**address, "fingerprint": fingerprint}])
         with broker.open_database() as database, database.write() as tx:
             tx.now = datetime.now(UTC) + timedelta(hours=hours)
-            return actions.carry_out(tx, tokens.OWNER, address, what, fingerprint)
+            actions.carry_out_at_once(tx, tokens.OWNER, what, batch)
+        return broker.keys(vm)[0]
 
     ban = Decision.of(act(one, Action.BAN, hours=3))
     unban = next(decisions_in(act(other, Action.UNBAN, hours=2)))

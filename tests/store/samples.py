@@ -54,6 +54,7 @@ def populate(cloud, broker):
     master.highstate(web, failed=["nginx"])
     master.install(conflicts=[{"minion_id": web_key["minion_id"], "detail": AWKWARD}])
     broker.wait("key", count=1, gate="rollout").raise_for_status()
+    broker.http.post(f"/v1/sources/{PROJECT}/pause").raise_for_status()
     broker.create_token("limited", "read", projects=[PROJECT], expires_in_seconds=3600)
     with broker.open_database() as database, database.write() as tx:
         sessions.one_time_link(tx, broker.token)

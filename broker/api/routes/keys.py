@@ -3,42 +3,21 @@
 from typing import Annotated
 
 from fastapi import Query, Request, Response
-from pydantic import Field
 from typing_extensions import TypedDict
 
 from broker.api import lists, problems, routing
 from broker.api.auth import Approver, Reader
 from broker.api.routing import INSTANCE, AddressInPath, Json, TheRuntime
-from broker.keys import actions, adoption, listing, views
-from broker.keys.actions import KeyAddress
-from broker.keys.reasons import Reason
+from broker.keys import actions, adoption, listing, pauses, previews, views
 from broker.model import Action
 from broker.runtime import queries
 
 router = routing.router("Keys")
 
 
-class NamedKey(queries.Request):
-    fingerprint: queries.Fingerprint
-    """The key that you saw. If the guest has swapped in another, that one is left alone."""
-
-
-class ManyKeys(queries.Request):
-    keys: list[KeyAddress] = Field(max_length=10_000)
-    waive: frozenset[Reason] = frozenset()
-    """When approving: a key that is held for any other reason is skipped."""
-
-
-class Outcomes(TypedDict):
-    keys: list[actions.Outcome]
-
-
-class Adoption(queries.Request):
-    keys: list[adoption.AcceptedKey] = Field(max_length=10_000)
-    keep_ids: bool = False
-    """Also adopt a key that matches under another id, keeping the master's id."""
-    confirm: bool = False
-    """Without it, nothing changes."""
+class ConfirmedBatch(actions.Batch):
+    confirmation: queries.Text | None = None
+    """From a preview. If that would now differ, nothing is done."""
 
 
 class Comparisons(TypedDict):
@@ -59,23 +38,55 @@ async def list_keys(
     responses=problems.documented({409: "The VM has no such key, or the trust rules refuse"}),
 )
 async def act_on_key(
-    runtime: TheRuntime, who: Approver, address: AddressInPath, action: Action, key: NamedKey
+    runtime: TheRuntime,
+    who: Approver,
+    address: AddressInPath,
+    action: Action,
+    key: actions.NamedKey,
 ) -> Response:
     """Approve, reject, ban or unban one key. Scope `approve`."""
-    return Json(await runtime.write(actions.carry_out, who, address, action, key.fingerprint))
+    return Json(await actions.carry_out_one(runtime, who, address, action, key))
 
 
-@router.post("/keys/{action}", response_model=Outcomes)
-async def act_on_keys(
-    runtime: TheRuntime, who: Approver, action: Action, many: ManyKeys
+@router.post("/keys/{action}/preview", response_model=previews.Preview)
+async def preview_action(
+    runtime: TheRuntime, who: Approver, action: Action, batch: actions.Batch
 ) -> Response:
-    """The same for many keys, skipping those that the rules refuse. Scope `approve`."""
-    return Json({"keys": await actions.carry_out_many(runtime, who, action, many.keys, many.waive)})
+    """All that an action on these keys would do, on other VMs too. Scope `approve`."""
+    return Json(await runtime.read(previews.preview, who, action, batch))
+
+
+@router.post(
+    "/keys/{action}",
+    response_model=actions.Result,
+    responses=problems.documented({409: "Something has changed since the preview"}),
+)
+async def act_on_keys(
+    runtime: TheRuntime, who: Approver, action: Action, batch: ConfirmedBatch
+) -> Response:
+    """Approve, reject, ban or unban many keys, skipping those that are refused. Scope `approve`."""
+    if batch.confirmation:
+        return Json(await previews.confirm(runtime, who, action, batch, batch.confirmation))
+    return Json(await actions.carry_out(runtime, who, action, batch))
 
 
 @router.post("/adoptions", response_model=Comparisons)
-async def adopt_keys(runtime: TheRuntime, who: Approver, accepted: Adoption) -> Response:
+async def adopt_keys(runtime: TheRuntime, who: Approver, accepted: adoption.Adoption) -> Response:
     """Compare a master's keys with the VMs', and approve those that match. Scope `approve`."""
-    if accepted.confirm:
-        return Json({"keys": await adoption.adopt(runtime, who, accepted.keys, accepted.keep_ids)})
-    return Json({"keys": await runtime.read(adoption.compare, who, accepted.keys)})
+    return Json({"keys": await adoption.adopt(runtime, who, accepted)})
+
+
+@router.post("/sources/{name}/pause", response_model=pauses.PauseResult)
+async def pause_source(
+    runtime: TheRuntime, who: Approver, name: queries.Text, body: queries.Noted | None = None
+) -> Response:
+    """Hold the source's new keys instead of approving them. Scope `approve`."""
+    return Json(await pauses.set_paused(runtime, who, name, True, body.note if body else None))
+
+
+@router.post("/sources/{name}/resume", response_model=pauses.PauseResult)
+async def resume_source(
+    runtime: TheRuntime, who: Approver, name: queries.Text, body: queries.Noted | None = None
+) -> Response:
+    """Approve the keys that only the pause has held, and new ones again. Scope `approve`."""
+    return Json(await pauses.set_paused(runtime, who, name, False, body.note if body else None))

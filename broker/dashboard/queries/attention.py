@@ -7,6 +7,7 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, Text, case, cast, func, select, text
 
 from broker.dashboard import wording
+from broker.keys.reasons import KEY_FLAGS
 from broker.model import RUNNING, Flag, KeyState, Principal, Stage
 from broker.runtime import queries
 from broker.store.tables import Instance, Key
@@ -49,9 +50,10 @@ def urgency() -> ColumnElement[int]:
     """Sorts troubled VMs first, and ready ones last."""
     broken = Instance.stage.in_((Stage.FAILED, Stage.ATTRIBUTES_DISABLED))
     flagged = select(Instance.ref).where(text(FLAGGED)).correlate(None)
+    doubtful = select(Instance.ref).where(Instance.key_flag.is_not(None)).correlate(None)
     held = select(Key.ref).where(Key.state == KeyState.HELD)
     return case(
-        (broken | Instance.ref.in_(flagged.union_all(held)), 0),
+        (broken | Instance.ref.in_(flagged.union_all(held, doubtful)), 0),
         (Instance.stage == Stage.READY, 3),
         (_RUNS_WITHOUT_KEY, 1),
         else_=2,
@@ -63,6 +65,8 @@ def has_held_key(*conditions: ColumnElement[bool]) -> ColumnElement[bool]:
 
 
 def has_flag(flag: Flag) -> ColumnElement[bool]:
+    if flag in KEY_FLAGS:
+        return Instance.key_flag == flag
     return cast(Instance.read_flags, Text).contains(f'"{flag}"') & text(FLAGGED)
 
 

@@ -1,38 +1,39 @@
 """Held keys, and deciding on them in two steps: a preview, then the action."""
 
-from itertools import groupby
 from typing import Annotated
 
 from fastapi import Form, Response
-from pydantic import AfterValidator, BaseModel, BeforeValidator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 from broker.dashboard import pages
 from broker.dashboard.queries import search
 from broker.dashboard.templating import counted
+from broker.errors import Problem
 from broker.keys import actions, previews
 from broker.keys.actions import KeyAddress
-from broker.keys.reasons import Reason
-from broker.model import Action, instance_ref
+from broker.keys.reasons import WAIVED_BY_DEFAULT, Refusal
+from broker.model import Action
+from broker.runtime import queries
 
 router = pages.router()
 
 
-class Choice(BaseModel):
-    address: KeyAddress
-    # The reasons that the operator was shown. A key that has gained another since is skipped.
-    waive: frozenset[Reason]
-
-
-def _split(choice: str) -> dict[str, object]:
-    """A form names a key as `project/zone/instance id/fingerprint`, then any reasons waived."""
-    path, _, reasons = str(choice).partition(" ")
-    address = dict(zip(KeyAddress.model_fields, path.split("/", 3), strict=False))
-    return {"address": address, "waive": reasons.split()}
+def _split(key: str) -> dict[str, str]:
+    """A form names a key as `project/zone/instance id/fingerprint`."""
+    return dict(zip(KeyAddress.model_fields, str(key).split("/", 3), strict=False))
 
 
 class Decision(BaseModel):
-    key: list[Annotated[Choice, BeforeValidator(_split)]] = []
+    key: list[Annotated[KeyAddress, BeforeValidator(_split)]] = Field(
+        [], max_length=actions.MAX_KEYS
+    )
+    note: queries.Note = ""
+    confirmation: str = ""
     then: Annotated[str, AfterValidator(pages.local)] = "/review"
+
+    @property
+    def batch(self) -> actions.Batch:
+        return actions.Batch(keys=self.key, waive=WAIVED_BY_DEFAULT, note=self.note.strip() or None)
 
 
 @router.get("/review")
@@ -48,29 +49,33 @@ async def confirm_action(
 ) -> Response:
     if not decision.key:
         return pages.go_to(decision.then, "Select at least one key first.")
-    chosen = [choice.address for choice in decision.key]
-    previewed = await page.runtime.read(previews.preview, page.who, action, chosen)
-    return await page.show("confirm.html", action=action, previewed=previewed, then=decision.then)
+    return await _ask(page, action, decision)
 
 
 @router.post("/review/{action}/confirmed")
 async def carry_out_action(
     page: pages.Approving, action: Action, decision: Annotated[Decision, Form()]
 ) -> Response:
-    outcomes = []
-    for waive, choices in groupby(decision.key, key=lambda choice: choice.waive):
-        chosen = [choice.address for choice in choices]
-        outcomes += await actions.carry_out_many(page.runtime, page.who, action, chosen, waive)
-    refused = [
-        (instance_ref(outcome["project"], outcome["zone"], outcome["instance_id"]), outcome)
-        for outcome in outcomes
-        if not outcome["done"]
-    ]
-    summary = f"{action.done} {counted(len(outcomes) - len(refused), 'key')}."
+    try:
+        result = await previews.confirm(
+            page.runtime, page.who, action, decision.batch, decision.confirmation
+        )
+    except Refusal:
+        return await _ask(page, action, decision, changed=True)
+    # Keys that the preview showed as skipped need no second mention.
+    refused = [outcome for outcome in result["keys"] if outcome["code"] == "state_changed"]
+    summary = f"{action.done} {counted(sum(key['done'] for key in result['keys']), 'key')}."
     if not refused:
         return pages.go_to(decision.then, summary)
-    seen = [ref for ref, outcome in refused if page.who.sees(outcome["project"])]
-    names = {vm.ref: vm.name for vm in await page.runtime.read(search.load, seen)}
-    return await page.show(
-        "refused.html", summary=summary, refused=refused, names=names, then=decision.then
-    )
+    return await page.show("refused.html", summary=summary, refused=refused, then=decision.then)
+
+
+async def _ask(
+    page: pages.PageRequest, action: Action, decision: Decision, changed: bool = False
+) -> Response:
+    preview = await page.runtime.read(previews.preview, page.who, action, decision.batch)
+    for outcome in preview["keys"]:
+        if outcome["name"] is None:
+            raise Problem(404, "unknown_instance", outcome["detail"] or "")
+    values = {"action": action, "preview": preview, "decision": decision, "changed": changed}
+    return await page.show("confirm.html", **values)

@@ -57,8 +57,13 @@ class Engine:
         approvals = self.master.approvals()
         listing = self.broker.call("GET", "keys", state="all", source=sources)
         listed = {key["minion_id"] for key in listing["keys"] if key["state"] == "approved"}
+        forgotten = {each for each in approvals if each.minion_id not in listed}
+        if sources and (ids := {each.minion_id for each in forgotten}):
+            # A key that has left this master's sources is revoked under another.
+            revoked = self.broker.call("GET", "keys", state="revoked")["keys"]
+            listing["keys"] += [key for key in revoked if key["minion_id"] in ids]
         with self.lock:
-            self.forgotten = {each for each in approvals if each.minion_id not in listed}
+            self.forgotten = forgotten
             known, self.approved = self.approved, {}
             self.take(listing["keys"], [*accepted, *known], listing["revision"])
         keyless = self.broker.call("GET", "instances", stage="no_key", source=sources)

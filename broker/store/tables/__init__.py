@@ -3,7 +3,7 @@
 from broker.store.columns import Base
 from broker.store.tables.access import SignIn, Token
 from broker.store.tables.health import Outage, SourceHealth
-from broker.store.tables.instances import Attribute, Ban, Instance, Key, Label
+from broker.store.tables.instances import Attribute, Ban, Instance, Key, Label, Pause
 from broker.store.tables.log import Event, Head, SourceName
 from broker.store.tables.masters import Conflict, Master, Minion
 from broker.store.tables.replicas import Change, Lease, PollRequest
@@ -28,6 +28,7 @@ __all__ = [
     "Master",
     "Minion",
     "Outage",
+    "Pause",
     "PollRequest",
     "SignIn",
     "SourceHealth",

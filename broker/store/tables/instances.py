@@ -27,6 +27,7 @@ class Instance(Base):
             "existing_instances", "gone_at IS NULL", "source", "stage", "project", "gone_at"
         ),
         index_where("unready_instances", "stage <> 'ready'", "stage"),
+        index_where("instances_with_a_key_flag", "key_flag IS NOT NULL", "key_flag"),
         index_where("flagged_instances", FLAGGED, "ref"),
         # These two hold all that the dashboard's charts and its list read, so it skips the table.
         index_where(
@@ -72,6 +73,7 @@ class Instance(Base):
     minion_id: Mapped[str] = mapped_column(index=True)
     selected: Mapped[bool]
     source_flag: Mapped[Flag | None]
+    key_flag: Mapped[Flag | None]
     stage: Mapped[Stage]
     # From its creation to the first approval of one of its keys.
     seconds_to_approval: Mapped[float | None]
@@ -128,7 +130,7 @@ class Attribute(Base):
 
 
 class Key(Base):
-    """What the broker decided, field for field as in `trust.Key`.
+    """What the broker decided, field for field as in `keys.case.Key`.
 
     A key that was ever approved is kept for good, since later decisions turn on it.
     """
@@ -154,7 +156,10 @@ class Key(Base):
     decided_by: Mapped[str | None]
     state: Mapped[KeyState]
     reasons: Mapped[list[str]]
+    superseded: Mapped[bool]
     approved_at: Mapped[datetime | None]
+    approved_by: Mapped[str | None]
+    waived_account: Mapped[str | None]
     revoked_because: Mapped[Revocation | None]
     unbanned_at: Mapped[datetime | None]
 
@@ -177,3 +182,14 @@ class Ban(Base):
     banned_at: Mapped[datetime]
     banned_by: Mapped[str]
     lifted_at: Mapped[datetime | None]
+
+
+class Pause(Base):
+    """While a source has one, the broker approves none of its keys by itself."""
+
+    __tablename__ = "pauses"
+
+    project: Mapped[str] = mapped_column(primary_key=True)
+    source: Mapped[str] = mapped_column(primary_key=True)
+    paused_at: Mapped[datetime]
+    paused_by: Mapped[str]
