@@ -6,6 +6,7 @@ network.
 
 import asyncio
 import fcntl
+import hashlib
 import os
 import platform
 import shlex
@@ -13,6 +14,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -140,6 +142,21 @@ def disk_image(root: Path, packages: list[str]) -> None:
         key.unlink()
 
 
+def wheels(folder: Path, requirements: list[str]) -> None:
+    """What pip needs to install the broker in that system, with no network."""
+    version = (HOME / "disk-image/usr/bin/python3").readlink().name.removeprefix("python")
+    options = ["-qq", f"--python-version={version}", "--only-binary=:all:", f"--dest={folder}"]
+    pip = [sys.executable, "-m", "pip", "download", *options, "--constraint=constraints.txt"]
+    subprocess.run([*pip, *requirements[:-1]], check=True)
+
+
+def package_requirements() -> list[str]:
+    """They end with a digest of the pins, so that a new pin has the wheels fetched again."""
+    package = tomllib.loads(Path("pyproject.toml").read_text())
+    pins = hashlib.sha256(Path("constraints.txt").read_bytes()).hexdigest()
+    return [*package["build-system"]["requires"], *package["project"]["dependencies"], pins]
+
+
 PROVIDERS = ["http=3.6", "external=2.4", "google=7.33", "local=2.9"]
 FOR_TESTS: dict[str, tuple[Installer, list[str]]] = {
     "postgresql": (
@@ -176,8 +193,19 @@ FOR_BOOTS: dict[str, tuple[Installer, list[str]]] = {
     "containers": (debian("mmdebstrap", "systemd-nspawn"), ["mmdebstrap", "systemd-container"]),
     "disk-image": (
         disk_image,
-        ["systemd-sysv", "dbus", "curl", "openssl", "openssh-server", "procps", "sudo"],
+        [
+            "systemd-sysv",
+            "dbus",
+            "curl",
+            "openssl",
+            "openssh-server",
+            "procps",
+            "sudo",
+            "python3-venv",
+        ],
     ),
+    "image-builder": (debian("buildah"), ["buildah"]),
+    "wheels": (wheels, package_requirements()),
 }
 
 

@@ -12,13 +12,18 @@ SALT_VERSIONS = ("3006", "3008")
 
 
 def tool(name: str) -> Path:
-    targets = {"gcloud": "setup-all", "systemd-nspawn": "setup-boots"}
+    targets = {"gcloud": "setup-all", "systemd-nspawn": "setup-boots", "buildah": "setup-boots"}
     return _installed(BIN / name, targets.get(name, "setup"))
 
 
 def disk_image() -> Path:
     """The root folder that every booted VM starts from."""
     return _installed(HOME / "disk-image", "setup-boots")
+
+
+def wheels() -> Path:
+    """The broker's dependencies, for the Python in that root."""
+    return _installed(HOME / "wheels", "setup-boots")
 
 
 def salt_bin(version: str) -> Path:
