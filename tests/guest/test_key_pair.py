@@ -280,6 +280,16 @@ def test_on_container_optimized_os_the_pair_lives_where_it_survives_a_reboot(clo
     assert not guest.salt.exists()
 
 
+@pytest.mark.parametrize(("system", "early"), [("debian", False), ("cos", True)])
+def test_only_a_containers_highstate_is_set_before_the_script_ends(new_guest, system, early):
+    find = "find . -name zz-bootstrap-highstate.conf"
+    guest = new_guest(salt_master=MASTER, salt_highstate="TRUE", script=find)
+    guest.write("etc/os-release", f"ID={system}\n")
+
+    assert bool(guest.boot().stdout) == early
+    assert guest.run("sh", "-c", find).stdout
+
+
 def test_without_a_master_no_key_is_made(cloud, new_guest):
     guest = new_guest()
 

@@ -395,6 +395,8 @@ write_config() {
   chmod 644 "$1"
 }
 
+configure_highstate() { write_config "$drop_in-highstate.conf" "${1:+startup_states: highstate}"; }
+
 # --- The key pair and the id -----------------------------------------------------------------
 
 # The VM's creation time, from its identity token. Empty for a VM without a service account.
@@ -534,14 +536,17 @@ configure_minion() {
     "$instance_id" "$minion_id" "$template"
   for file in minion.pem minion.pub bootstrap.stamp; do replace "$RUN/$file" cat "$pki/$file"; done
 
-  write_config "$drop_in.conf" "$(minion_config)"
   # Salt joins the lists in minion.d. A file that is read just before ours ends any other list.
   write_config "$drop_in-masters.conf" "$(matches "$masters" '.*' || echo "master: ''")"
   # This keeps the id even if a state empties minion.d.
   write_config "$salt/minion_id" "$minion_id"
-  if [ "$origin" != stamped ] || [ -z "$highstate" ]; then
-    write_config "$drop_in-highstate.conf" ''
+  if [ -z "$highstate" ] || on_cos; then
+    configure_highstate "$highstate"
+  elif [ "$origin" != stamped ]; then
+    configure_highstate '' # until the start-up script has ended
   fi
+  # This goes last, since the module's container starts once it exists.
+  write_config "$drop_in.conf" "$(minion_config)"
   [ -z "$changed" ] || forget_settings
 }
 
@@ -582,11 +587,9 @@ finish_minion() {
   joined_as=$(! is_connected || minion_setting id)
   configure_minion
   [ -z "$changed" ] || [ "$joined_as" = "$minion_id" ] || stop_minion
-  if [ -n "$highstate" ]; then
-    changed=''
-    write_config "$drop_in-highstate.conf" 'startup_states: highstate'
-    [ -z "$changed" ] || { forget_settings && stop_minion; }
-  fi
+  changed=''
+  configure_highstate "$highstate"
+  [ -z "$changed" ] || { forget_settings && stop_minion; }
   find_salt
   start_minion
 
@@ -771,6 +774,7 @@ report() {
 boot() {
   trap ': "${failure:=the guest script was stopped by a signal. Run it again}"; report; exit 1' \
     HUP INT TERM
+  trap : PIPE # Google's runner may have gone, and the status is still to be published
   step clear_stale_failure
   step set_up_minion
   reported=$minion_failed
@@ -802,11 +806,14 @@ change_minion() {
 change_minion_after_job() {
   trap - EXIT
   (
-    trap 'rm -rf "$work"' EXIT
-    sleep 2
-    change_minion
-    [ -z "$failure" ] || report
-  ) 2>&1 | systemd-cat --identifier bootstrap &
+    exec </dev/null >/dev/null 2>&1 # the job lasts until its output is closed
+    {
+      sleep 2
+      change_minion
+      [ -z "$failure" ] || report
+      rm -rf "$work"
+    } 2>&1 | systemd-cat --identifier bootstrap
+  ) &
 }
 
 main() {
@@ -831,7 +838,7 @@ main() {
       step check_publishing
       [ -z "$failure" ] || exit 1
       if [ -n "$in_job" ]; then
-        change_minion_after_job </dev/null >/dev/null 2>&1
+        change_minion_after_job
         log "the minion restarts in two seconds. See journalctl -t bootstrap"
       else
         change_minion
