@@ -117,7 +117,7 @@ def _bulk(broker: Broker, master: Master, fleet: list[dict]) -> Iterator[Row]:
     announced = max(from_listing[1], from_feed[1])
     yield Row(
         f"The slower of those two, until its last event (Salt {master.version})",
-        f"{announced:.2f} s, {at_once / announced:.1f}x faster",
+        f"{announced:.2f} s, {at_once / announced:.1f}x as fast",
         f"`salt-key -A` on {KEYS:,} pending keys: {at_once:.2f} s",
         "Faster",
         announced < at_once,

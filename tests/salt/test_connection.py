@@ -11,7 +11,7 @@ from broker.salt.engine.common import Problem
 from broker.salt.engine.main import Engine
 from broker.salt.engine.options import Options
 from broker.salt.engine.refresh import Refresher
-from tests.salt.records import record
+from tests.salt.records import pem, record
 from tests.support.broker import free_port
 
 GOOD = {"url": "https://broker.internal:8080", "token_file": "token", "name": "master"}
@@ -204,6 +204,8 @@ def test_a_repair_that_fails_is_tried_again(folders, options):
         ("salt/auth", {"id": "web", "result": False}, 1, 1),  # rejected, on 3006
         ("salt/auth", {"id": "web", "act": "accept"}, 0, 0),
         ("salt/key", {"id": "web", "act": "delete"}, 0, 1),
+        ("salt/key", {"id": "web", "act": "accept", "pub": pem("B")}, 0, 1),
+        ("salt/key", {"id": "web", "act": "accept", "pub": pem("A")}, 0, 0),
         ("salt/job/1/ret/web", {"id": "web"}, 0, 0),
         ("salt/auth", {"id": "web*", "act": "pend"}, 0, 0),
         ("salt/auth", {"id": ["web"], "act": "pend"}, 0, 0),

@@ -13,7 +13,7 @@ from broker.salt.engine.ledger import key_folder
 from broker.salt.engine.minions import Minions
 from broker.salt.engine.options import Options
 from broker.salt.engine.refresh import Refresher
-from broker.salt.engine.rules import Decision
+from broker.salt.engine.rules import Decision, same_key
 from broker.salt.engine.salt_calls import Salt
 from broker.salt.engine.threads import WorkQueue, background, forever
 
@@ -147,6 +147,10 @@ class Engine:
         minion_id = data.get("id") if refused or tag == "salt/key" else None
         if not isinstance(minion_id, str) or not SAFE_NAME.fullmatch(minion_id):
             return
+        if not refused and data.get("act") == "accept":
+            approval = self.installed(minion_id)
+            if approval and same_key(str(data.get("pub")), approval.key):
+                return  # the engine's own event, of which there can be thousands at once
         # Somebody ran salt-key, or a sign-in raced with an accept and undid it.
         self.repairs.add(minion_id)
         if refused:
