@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from datetime import UTC, datetime, timedelta
 from functools import cache, partial
 from unittest import mock
@@ -284,9 +284,11 @@ def ref_of(vm: Vm) -> str:
 
 def _facts(vm: Vm) -> Facts:
     created = datetime.fromtimestamp(vm.created, UTC)
-    identity = (vm.project, ZONE, vm.instance_id, vm.name, vm.status, "")
-    labels = {"env": vm.env} if vm.env else {}
-    return Facts(*identity, labels, created, created, vm.account, True, None, None, None, None, [])
+    facts = dict.fromkeys(field.name for field in fields(Facts))
+    facts |= {"project": vm.project, "zone": ZONE, "instance_id": vm.instance_id, "name": vm.name}
+    facts |= {"status": vm.status, "created_at": created, "started_at": created}
+    facts |= {"labels": {"env": vm.env} if vm.env else {}, "service_account": vm.account}
+    return Facts(**facts | {"etag": "", "disks": [], "attributes_enabled": True})
 
 
 class _Discard(Exception):

@@ -1,4 +1,4 @@
-"""The commands of docs/incidents.md, run against a real master and real minions."""
+"""Cutting minions off with a real master: the commands of docs/incidents.md, and a stray key."""
 
 import re
 import shlex
@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tests.salt.sites import Site, id_of
-from tests.support.broker import KEY, LABELS, PROJECT, ZONE
+from tests.support.broker import KEY, LABELS, PROJECT, SOURCE, ZONE
 from tests.support.salt import Minion, eventually
 from tests.support.tools import SALT_VERSIONS
 
@@ -52,3 +52,20 @@ def test_the_runbook_cuts_a_group_off_keeps_replacements_out_and_lets_them_in(tm
         eventually(lambda: master.pings(replacement.id, db.id))
         assert master.key(replacement.id) == replacement.public_key
         assert next(steps, None) is None
+
+
+def test_a_master_learns_the_revocation_of_a_key_that_has_left_its_sources(tmp_path):
+    dev = {**SOURCE, "name": "dev", "labels": {"env": "dev"}}
+    prod = {**SOURCE, "name": "prod", "labels": {"env": "prod"}}
+    with Site(tmp_path, sources=[dev, prod]) as site:
+        master = site.master(
+            SALT_VERSIONS[-1], {"sources": ["dev"], "reconcile_seconds": 1}
+        ).start()
+        vm, key = site.vm_with_key(labels=dev["labels"])
+        eventually(lambda: master.key(id_of(vm)) == key)
+        for sources in ([prod], [dev, prod]):
+            site.broker.restart(sources=sources)
+            site.cloud.relabel(vm, prod["labels"])
+            eventually(lambda: site.broker.keys(vm)[0]["source"] == "prod")
+        site.cloud.delete(vm)
+        eventually(lambda: master.key(id_of(vm)) is None)
