@@ -38,6 +38,8 @@ def test_polling_and_retries_go_on_after_a_step_back(
     eventually(lambda: (broker.instance(job) or {}).get("read_at") and broker.instance(new))
     hook.until(failures=2)
     with step(-HOUR):
+        listings = len(cloud.calls(method="aggregatedList"))
+        eventually(lambda: len(cloud.calls(method="aggregatedList")) > listings + 5)
         cloud.delete(old)
         cloud.publish(new, KEY, new_key())
         broker.await_key(new, "approved")
