@@ -10,6 +10,7 @@ ALL = [
     "revocation",
     "salt",
     "clients",
+    "host_keys",
     "reading",
     "waits",
     "fleet_waits",

@@ -66,9 +66,10 @@ def run() -> Iterator[Row]:
         yield from _terraform(Path(folder), cloud, broker, keys, fleet)
 
 
-def _commands(folder: Path, cloud: Control, broker: Broker, keys: dict[str, str]) -> Iterator[Row]:
+def command_environment(folder: Path, cloud: Control, broker: Broker) -> dict[str, str]:
+    """For `broker` and for gcloud."""
     metadata_host = cloud.get(PROJECT, ZONES[0], "vm-0").metadata_host
-    environment = {
+    return {
         "PATH": os.environ["PATH"],
         # Both programs keep their bytecode, as installed ones do.
         "PYTHONPYCACHEPREFIX": str(folder / "bytecode"),
@@ -82,6 +83,10 @@ def _commands(folder: Path, cloud: Control, broker: Broker, keys: dict[str, str]
         "CLOUDSDK_COMPONENT_MANAGER_DISABLE_UPDATE_CHECK": "true",
         **{f"GCE_METADATA_{name}": metadata_host for name in ("HOST", "ROOT", "IP")},
     }
+
+
+def _commands(folder: Path, cloud: Control, broker: Broker, keys: dict[str, str]) -> Iterator[Row]:
+    environment = command_environment(folder, cloud, broker)
 
     def timed(command: Sequence[object], query: str = "") -> float:
         def call() -> None:

@@ -25,6 +25,7 @@ from broker.pollers.project import ProjectPoller
 from broker.runtime import housekeeping
 from broker.runtime.jobs import HeldLease, Job, JobRunner, Jobs
 from broker.runtime.runtime import Runtime
+from broker.ssh import pins
 from broker.store import leases
 from broker.store.database import Database
 from broker.store.transaction import Snapshot
@@ -101,7 +102,9 @@ def _jobs(compute: Compute, db: Snapshot) -> Jobs:
         leases.polling(project): partial(ProjectPoller, compute, project)
         for project in (*db.settings.projects, *source_health.removed_projects(db))
     }
-    tidying = partial(housekeeping.Housekeeping, [settings_changes.close_removed_projects])
+    tidying = partial(
+        housekeeping.Housekeeping, [pins.pin_due, settings_changes.close_removed_projects]
+    )
     return {**jobs, "webhooks": Dispatcher, housekeeping.LEASE: tidying}
 
 

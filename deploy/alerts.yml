@@ -89,6 +89,14 @@ groups:
           summary: A key of {{ $labels.source }} is held as {{ $labels.reason }}.
           action: Find out from `broker why` whether it is genuine before you approve it.
 
+      - alert: BrokerHostKeysChanged
+        expr: max without (instance) (broker_changed_host_keys) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: A VM of {{ $labels.source }} has published other SSH host keys.
+          action: Compare them with those on its disk before `broker host-keys accept`.
+
       - alert: BrokerKeysHeld
         expr: max without (instance) (broker_held_keys) > 0
         for: 1h

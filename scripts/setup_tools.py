@@ -88,6 +88,14 @@ def cloud_init(prefix: Path, specs: list[str]) -> None:
     expose("cloud-init", prefix / "bin" / "python", script, PYTHONPATH=modules)
 
 
+def openssh(prefix: Path, specs: list[str]) -> None:
+    programs("ssh", "ssh-keygen")(prefix, specs[:1])
+    # With this library, sshd lets in a user who has no account on this machine.
+    setup_debian.unpack(specs[1:], prefix / "root", with_dependencies=False)
+    accounts = next(prefix.glob("root/usr/lib/*/libnss_wrapper.so"))
+    expose("sshd", prefix / "bin" / "sshd", LD_PRELOAD=accounts)
+
+
 def libraries(root: Path) -> str:
     machine = sysconfig.get_config_var("MULTIARCH")
     folders = [f"lib/{machine}", *(f"usr/lib/{machine}/{s}" for s in ("", "systemd", "pulseaudio"))]
@@ -177,6 +185,8 @@ FOR_TESTS: dict[str, tuple[Installer, list[str]]] = {
         debian("busybox", "promtool", "systemd-analyze"),
         ["busybox", "prometheus", "systemd"],
     ),
+    "openssh": (openssh, ["openssh", "libnss-wrapper"]),
+    "ansible": (programs("ansible", "ansible-inventory"), ["python=3.12", "ansible-core"]),
     "curl": (unless_on_path("curl", programs("curl")), ["curl"]),
     "openssl": (unless_on_path("openssl", programs("openssl")), ["openssl"]),
     "chromium": (

@@ -19,6 +19,7 @@ from broker.keys.reasons import Reason
 from broker.minions import counts as minion_counts
 from broker.minions import masters
 from broker.model import Principal, Stage
+from broker.ssh import hosts
 from broker.store.tables import EndpointState
 from broker.store.transaction import Snapshot
 
@@ -119,6 +120,12 @@ def _instances(db: Snapshot, who: Principal) -> Iterator[Metric]:
         "instances",
         "VMs that exist.",
         [({"source": n, "stage": stage}, stages[n, stage]) for n in names for stage in Stage],
+    )
+    changed = hosts.count_changed(db, who)
+    yield _metric(
+        "changed_host_keys",
+        "VMs whose changed SSH host keys await an operator.",
+        [({"source": n}, changed[n]) for n in names],
     )
     yield _metric("held_keys", "Keys that are held.", [({"source": n}, held[n]) for n in names])
     yield _metric(

@@ -51,6 +51,14 @@ class Client:
         for page in self.pages(path, **query):
             yield from page[path.removeprefix("/")]
 
+    def text(self, path: str, shape: bytes, **query: object) -> str:
+        """Plain text, which must match `shape`, since a proxy's page can come with 200 too."""
+        status, answer = self._send("GET", path, query, None, 0)
+        if status == 200 and re.fullmatch(shape, answer):
+            return answer.decode()
+        self._parse(status, answer)
+        raise self._no_broker(f"answered {status}, but not as the broker does")
+
     def post(self, path: str, **body: object) -> Record:
         return self.call("POST", path, body=body)
 
@@ -63,6 +71,16 @@ class Client:
         hold: float = 0,
     ) -> Record:
         """Raises the broker's refusal as a `Problem`. Parameters that are None are left out."""
+        return self._parse(*self._send(method, path, query, body, hold))
+
+    def _send(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, object] | None,
+        body: Mapping[str, object] | None,
+        hold: float,
+    ) -> tuple[int, bytes]:
         given = {name: value for name, value in (query or {}).items() if value is not None}
         target = f"{self._url.path}/v1{path}?{urlencode(given, doseq=True, errors='replace')}"
         # The token is fetched for each call, since `events --follow` can outlive one.
@@ -71,13 +89,15 @@ class Client:
             headers["Proxy-Authorization"] = f"Bearer {proxy_token}"
         payload = None if body is None else json.dumps(body)
         try:
-            status, answer = _exchange(self._connection(), method, target, headers, payload, hold)
+            return _exchange(self._connection(), method, target, headers, payload, hold)
         except ssl.SSLCertVerificationError as error:
             fix = "For a private certificate, set BROKER_CA_FILE."
             message = f"Can't trust {self._url.geturl()}: {error.verify_message}. {fix}"
             raise Failure(Exit.UNREACHABLE, message) from None
         except (OSError, HTTPException) as error:
             raise self._no_broker(f"can't be reached ({_cause(error)})") from None
+
+    def _parse(self, status: int, answer: bytes) -> Record:
         try:
             document: Record = {} if status in (202, 204) and not answer else {**json.loads(answer)}
             if status < 300:

@@ -57,6 +57,12 @@ Publish a value as a guest does, and wait for it:
   curl -X PUT --data 1.2.3 -H 'Metadata-Flavor: Google' {guest}/app/version
   broker wait {demo.HEALTHY.name} --for app/version
 
+Get SSH host keys for OpenSSH and Ansible, and see {demo.HOST_KEY_SWAPPED.name} change its own:
+
+  broker known-hosts {demo.HEALTHY.name}
+  broker inventory --list --label role=db
+  broker host-keys list --project {demo.PROD}
+
 Watch VMs come and go:
 
   broker events --follow

@@ -13,12 +13,7 @@ SHOWN_OF_A_VALUE = 100
 
 
 @click.command()
-@options.project
-@options.zone
-@options.labels
-@options.group
-@options.template
-@click.option("--source", help="Only this source.")
+@options.fleet
 @click.option(
     "--stage",
     type=options.one_of(Stage),

@@ -1,8 +1,9 @@
 """Options and kinds of value that several commands share."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -49,6 +50,12 @@ labels = click.option(
     help="Only VMs with this label; * is any value. Repeatable.",
 )
 sources = click.option("--source", "sources", multiple=True, help="Only this source. Repeatable.")
+
+
+def fleet(command: Callable[..., Any]) -> Callable[..., Any]:
+    """The filters that choose a set of VMs."""
+    source = click.option("--source", help="Only this source.")
+    return project(zone(labels(group(template(source(command))))))
 
 
 def list_if_alone(context: click.Context, listing: click.Command, as_json: bool) -> None:

@@ -15,10 +15,21 @@ from broker.cli.failures import Exit, Failure
 
 _COLOURS = {
     **dict.fromkeys(
-        ["ok", "ready", "approved", "adopted", "matches", "active", "enabled"], "green"
+        ["ok", "ready", "pinned", "approved", "adopted", "matches", "active", "enabled"], "green"
     ),
     **dict.fromkeys(
-        ["warning", "held", "not_approved", "degraded", "behind", "stale", "stalled", "paused"],
+        [
+            "warning",
+            "held",
+            "changed",
+            "unproven",
+            "not_approved",
+            "degraded",
+            "behind",
+            "stale",
+            "stalled",
+            "paused",
+        ],
         "yellow",
     ),
     **dict.fromkeys(

@@ -29,7 +29,7 @@ LEAST_SECONDS = 1
     "what",
     default="ready",
     show_default=True,
-    help="key, joined, ready, highstate, NAMESPACE/KEY or NAMESPACE/.",
+    help="key, joined, ready, highstate, host_keys, NAMESPACE/KEY or NAMESPACE/.",
 )
 @click.option("--equals", help="The value that NAMESPACE/KEY must have.")
 @click.option("--instance-id", help="Only the VM with this id, never another of its name.")

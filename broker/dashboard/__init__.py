@@ -4,11 +4,22 @@ from fastapi import FastAPI, Response
 from fastapi.staticfiles import StaticFiles
 from starlette.types import Scope
 
-from broker.dashboard.routes import fleet, instance, review, sign_in, status, tokens, webhooks
+from broker.api.routes import ssh
+from broker.dashboard.routes import (
+    fleet,
+    host_keys,
+    instance,
+    review,
+    sign_in,
+    status,
+    tokens,
+    webhooks,
+)
 
 
 def install(app: FastAPI) -> None:
-    for routes in (fleet, review, instance, status, webhooks, tokens, sign_in):
+    app.include_router(ssh.router)
+    for routes in (fleet, review, instance, host_keys, status, webhooks, tokens, sign_in):
         app.include_router(routes.router)
     app.mount("/static/swagger", _Assets(packages=[("fastapi_swagger", "resources")]))
     app.mount("/static", _Assets(packages=[(__name__, "static")]))

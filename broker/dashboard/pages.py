@@ -17,6 +17,7 @@ from broker.errors import Problem
 from broker.instances import counts
 from broker.model import Principal, Scope
 from broker.runtime.runtime import Runtime
+from broker.ssh import hosts
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -47,11 +48,13 @@ class PageRequest:
 
     async def show(self, template: str, status: int = 200, /, **values: object) -> Response:
         held = await self.runtime.read(counts.held_keys, self.who)
+        changed = await self.runtime.read(hosts.count_changed, self.who)
         frame = {
             "who": self.who,
             "now": self.runtime.database.clock(),
             "held_keys": held.by_source.total(),
             "held_for": held.by_reason(),
+            "changed_host_keys": changed.total(),
             "may_approve": self.who.scope.includes(Scope.APPROVE),
             "is_admin": self.who.scope.includes(Scope.ADMIN),
             "has_session": auth.SESSION_COOKIE in self.request.cookies,

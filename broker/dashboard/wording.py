@@ -31,6 +31,12 @@ KEY_STATES = {
     KeyState.REJECTED: Term("Rejected", "bad"),
     KeyState.REVOKED: Term("Revoked", "idle"),
 }
+HOST_KEY_STATES = {
+    "pinned": Term("Pinned", "good"),
+    "unpinned": Term("Not pinned yet", "busy"),
+    "unproven": Term("Unproven", "warn"),
+    "changed": Term("Changed", "warn"),
+}
 HEALTHS = {
     "ok": Term("Healthy", "good"),
     "starting": Term("Starting", "busy"),
@@ -105,6 +111,8 @@ SCOPES = {
 EVENT_TONES = {
     "key.approved": "good",
     "key.held": "warn",
+    "host_keys.pinned": "good",
+    "host_keys.changed": "warn",
     "key.rejected": "bad",
     "key.banned": "bad",
     "source.failing": "bad",

@@ -56,6 +56,7 @@ ATTRIBUTES_OFF = Place(PROD, ZONES[0], "cache-1")
 WRONG_ACCOUNT = Place(PROD, ZONES[2], "scratchpad")
 KEY_SWAPPED = Place(PROD, ZONES[0], "bastion")
 TOO_LATE = Place(PROD, ZONES[1], "billing-legacy")
+HOST_KEY_SWAPPED = Place(PROD, ZONES[2], "sftp")  # runs no Salt
 NOT_SELECTED = Place(PROD, ZONES[0], "vpn-gateway")
 SHARED_KEY = (Place(STAGING, ZONES[0], "runner-1"), Place(STAGING, ZONES[0], "runner-2"))
 RECREATED = Place(STAGING, ZONES[1], "preview")  # boots anew each minute: something to wait for
@@ -126,6 +127,7 @@ class DemoFleet:
         self._begin(self._boot(self._create(WRONG_ACCOUNT, "dev", service_account="default")))
         self._begin(self._boot(self._create(TOO_LATE, "billing", age_seconds=400 * 86400)))
         self._begin(self._swap_key(self._create(KEY_SWAPPED, "bastion")))
+        self._begin(self._swap_host_key(self._create(HOST_KEY_SWAPPED, "sftp", metadata={})))
         self._begin(self._share_key([self._create(place, "ci") for place in SHARED_KEY]))
         self._begin(self._recreate(self._create(RECREATED, "web", status="PROVISIONING")))
 
@@ -165,6 +167,13 @@ class DemoFleet:
         yield from self._until_read(vm)
         yield SWAP_SECONDS
         self._cloud.publish(vm, "salt/minion-pub", _minion_key())
+
+    def _swap_host_key(self, vm: VM) -> Story:
+        self._cloud.publish(vm, "hostkeys/ssh-ed25519", _host_key())
+        self._cloud.publish(vm, "bootstrap/status", "ready")
+        yield from self._until_read(vm)
+        yield SWAP_SECONDS
+        self._cloud.publish(vm, "hostkeys/ssh-ed25519", _host_key())
 
     def _share_key(self, clones: list[VM]) -> Story:
         """Both boot from an image with a key baked in. The first to be read keeps it."""

@@ -19,6 +19,8 @@ class EventType(StrEnum):
     MINION_HIGHSTATE = "minion.highstate"
     SOURCE_PAUSED = "source.paused"
     SOURCE_RESUMED = "source.resumed"
+    HOST_KEYS_PINNED = "host_keys.pinned"
+    HOST_KEYS_CHANGED = "host_keys.changed"
     SOURCE_FAILING = "source.failing"
     SOURCE_RECOVERED = "source.recovered"
     DATABASE_RESTORED = "database.restored"

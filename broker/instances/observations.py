@@ -16,6 +16,7 @@ from broker.instances.tracking import Tracked
 from broker.keys import trust
 from broker.keys.decisions import Decisions
 from broker.model import STATUS_ATTRIBUTE, Flag, KeyState, Stage
+from broker.ssh import pins
 from broker.store import source_names
 from broker.store.tables import Attribute, Instance, Label
 from broker.store.transaction import Transaction
@@ -42,7 +43,8 @@ class Observation:
 def record(tx: Transaction, observations: Sequence[Observation]) -> list[Tracked | None]:
     """Returns each VM's new state, or None for one that is gone or was never selected."""
     query = select(Instance).where(Instance.ref.in_({seen.ref for seen in observations}))
-    known = {vm.ref: vm for vm in tx.session.scalars(query.options(selectinload(Instance.keys)))}
+    query = query.options(selectinload(Instance.keys), selectinload(Instance.host_keys))
+    known = {vm.ref: vm for vm in tx.session.scalars(query)}
     decisions = Decisions()
     decisions.begin(tx)
     judged = (
@@ -62,7 +64,12 @@ def _record(
         if not (seen.facts and tx.settings.source_for(seen.facts.project, seen.facts.labels)):
             return None
         vm = known[seen.ref] = Instance(
-            ref=seen.ref, source="", stage=Stage.NOT_SELECTED, read_flags=[], keys={}
+            ref=seen.ref,
+            source="",
+            stage=Stage.NOT_SELECTED,
+            read_flags=[],
+            keys={},
+            host_keys=None,
         )
         before = None
     elif vm.gone_at is None:
@@ -89,6 +96,8 @@ def _record(
         tx.emit(EventType.INSTANCE_DISCOVERED, views.description(vm), vm.ref)
     if seen.reading and vm.selected:
         _store_attributes(tx, vm, seen.reading)
+    if not seen.gone:
+        pins.review(tx, vm, seen.reading)
     _judge_keys(tx, decisions, vm, seen)
     return None if seen.gone else Tracked.of(vm, _has_pinned_key(vm))
 

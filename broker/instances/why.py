@@ -232,6 +232,11 @@ def _warnings(db: Snapshot, vm: Instance, on_masters: diagnosis.OnMasters | None
             f"The VM says that its minion id is {claim.value.strip()[:300]}, but its key counts "
             f"for {vm.minion_id}. Give the guest script the source's minion_id."
         )
+    if vm.host_keys and vm.host_keys.changed_at:
+        yield (
+            "It has published other SSH host keys. The pinned ones are still served. To compare "
+            f"them: `broker host-keys accept {vm.project}/{vm.zone}/{vm.name}`."
+        )
     if vm.highstate and vm.highstate_failed:
         yield diagnosis.highstate_failure(vm.highstate)
     if on_masters and (approved := _approved_key(vm)):

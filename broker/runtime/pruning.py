@@ -19,6 +19,7 @@ from broker.store.tables import (
     EndpointState,
     Event,
     Head,
+    HostKeys,
     Instance,
     Key,
     Outage,
@@ -101,5 +102,6 @@ def _drop_instances(tx: Transaction, refs: Sequence[str]) -> None:
     connection, these = tx.session.connection(), Instance.ref.in_(refs)
     connection.execute(delete(Instance).where(these, ~_MATTERS))
     connection.execute(delete(Attribute).where(Attribute.ref.in_(refs)))
+    connection.execute(delete(HostKeys).where(HostKeys.ref.in_(refs)))
     # Should one come back after all, its next read must count as a change.
     connection.execute(update(Instance).where(these).values(read_digest=None, guest_status=None))

@@ -105,7 +105,7 @@ def _stopped(request: WaitRequest, vm: Member) -> Lack:
 
 def _withheld(request: WaitRequest, vm: Member) -> Lack | None:
     """Why the broker may lack an attribute that the guest did publish."""
-    if "/" in request.what and request.what != STATUS_ATTRIBUTE:
+    if request.what == "host_keys" or ("/" in request.what and request.what != STATUS_ATTRIBUTE):
         for flag, cause in _WITHHELD.items():
             if flag in vm.read_flags:
                 return Lack(vm, flag, f"It is flagged {flag}: {cause}")

@@ -10,6 +10,7 @@ from broker.errors import Problem
 from broker.instances import listing, staleness, views
 from broker.model import Flag, KeyState
 from broker.runtime import queries
+from broker.ssh import hosts
 from broker.store.tables import Key
 from broker.store.transaction import Snapshot
 from broker.waits.members import Member
@@ -58,6 +59,10 @@ NAMED = {
         "has not published a key",
         needs_key=True,
         means_working=True,
+    ),
+    "host_keys": Target(
+        lambda db, vms: hosts.served(db, [vm.ref for vm in vms]),
+        "has published no usable SSH host key, or root has not vouched for it",
     ),
 }
 

@@ -24,6 +24,35 @@ def upgrade() -> None:
     _remember_passed_gates()
     _read_oversized_vms_again()
     _keep_approvers_and_pauses()
+    _pin_host_keys()
+
+
+def _pin_host_keys() -> None:
+    op.create_table(
+        "host_keys",
+        sa.Column("ref", _text(), nullable=False),
+        sa.Column("keys", sa.JSON(), nullable=False),
+        sa.Column("published", sa.JSON(), nullable=False),
+        sa.Column("due_at", sa.DateTime()),
+        sa.Column("pinned_at", sa.DateTime()),
+        sa.Column("pinned_by", _text()),
+        sa.Column("proven", sa.Boolean(), nullable=False),
+        sa.Column("withheld", sa.Boolean(), nullable=False),
+        sa.Column("changed_at", sa.DateTime()),
+        sa.PrimaryKeyConstraint("ref", name="host_keys_pk"),
+        _belongs_to("host_keys", "ref", "instances.ref"),
+    )
+    for name, columns in (("unpinned", ["due_at"]), ("changed", ["changed_at", "ref"])):
+        where = sa.text(f"{columns[0]} IS NOT NULL")
+        op.create_index(
+            f"{name}_host_keys", "host_keys", columns, sqlite_where=where, postgresql_where=where
+        )
+    # Rows that are overdue. Housekeeping fills them from the stored attributes, and pins them.
+    op.execute(
+        "INSERT INTO host_keys (ref, keys, published, due_at, proven, withheld)"
+        " SELECT ref, '{}', '{}', created_at, false, false FROM instances WHERE gone_at IS NULL"
+        " AND ref IN (SELECT ref FROM attributes WHERE path >= 'hostkeys/' AND path < 'hostkeys0')"
+    )
 
 
 def _rename_columns() -> None:

@@ -63,6 +63,7 @@ tests:
       - {series: 'broker_held_keys{source="s", instance="a"}', values: 1x90}
       - {series: 'broker_held_keys{source="s", instance="b"}', values: 1x90}
       - {series: 'broker_held_key_reasons{source="s", reason="key_changed"}', values: 1x90}
+      - {series: 'broker_changed_host_keys{source="s"}', values: 1x90}
       - {series: 'broker_open_waits{instance="a"}', values: 9000x90}
       - {series: 'broker_master_silence_seconds{master="silent"}', values: 0+60x90}
       - {series: 'broker_master_lag_keys{master="silent"}', values: 3x90}
@@ -93,6 +94,7 @@ tests:
           - {labels: '{alertname="BrokerBudgetSpent"}', value: 1}
           - {labels: '{alertname="BrokerApprovalsSlow", source="s"}', value: 1}
           - {labels: '{alertname="BrokerSuspectKey", source="s"}', value: 1}
+          - {labels: '{alertname="BrokerHostKeysChanged", source="s"}', value: 1}
           - {labels: '{alertname="BrokerKeysHeld", source="s"}', value: 1}
           - {labels: '{alertname="BrokerWaitsNearLimit"}', value: 1}
           - {labels: '{alertname="BrokerMasterSilent", master="silent"}', value: 1}

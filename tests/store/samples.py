@@ -25,6 +25,7 @@ from tests.support.broker import (
     new_key,
 )
 from tests.support.master import PlayedMaster
+from tests.support.ssh import HOST_KEY, new_host_key
 
 FORMATS = Path(__file__).with_name("formats")
 WEBHOOKS = {"allow_networks": ["127.0.0.0/8"]}
@@ -34,7 +35,7 @@ KEY_STATES = {"banned": "revoked", "deleted": "revoked", "late": "held", "web": 
 
 def populate(cloud, broker):
     def boot(name, state, **spec):
-        attributes = {KEY: new_key(), "app/text": AWKWARD}
+        attributes = {KEY: new_key(), "app/text": AWKWARD, HOST_KEY: new_host_key()}
         vm = cloud.create(PROJECT, ZONE, name, labels=LABELS, attributes=attributes, **spec)
         return vm, broker.await_key(vm, state)
 

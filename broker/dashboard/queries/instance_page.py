@@ -7,6 +7,8 @@ from sqlalchemy import select
 from broker.events import timeline
 from broker.instances import listing, views, why
 from broker.model import Principal
+from broker.ssh import pins
+from broker.ssh.views import HostKeys
 from broker.store.tables import Instance, Key
 from broker.store.transaction import Snapshot
 
@@ -20,6 +22,7 @@ class InstancePage(NamedTuple):
     keys: list[Key]
     timeline: timeline.Timeline
     same_name: list[Instance]
+    host_keys: HostKeys
 
 
 def load(db: Snapshot, who: Principal, address: listing.Address) -> InstancePage:
@@ -39,4 +42,5 @@ def load(db: Snapshot, who: Principal, address: listing.Address) -> InstancePage
         keys,
         timeline.read(db, who, timeline.Window(vm=vm.ref)),
         list(db.session.scalars(same_name)),
+        pins.describe(vm),
     )

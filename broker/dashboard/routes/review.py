@@ -14,8 +14,11 @@ from broker.keys.actions import KeyAddress
 from broker.keys.reasons import WAIVED_BY_DEFAULT, Refusal
 from broker.model import Action
 from broker.runtime import queries
+from broker.ssh import hosts
 
 router = pages.router()
+
+CHANGED_HOSTS = hosts.HostListing(changed=True, limit=20)
 
 
 def _split(key: str) -> dict[str, str]:
@@ -40,7 +43,8 @@ class Decision(BaseModel):
 async def show_held_keys(page: pages.Reading) -> Response:
     wanted = page.filters(search.Search).model_copy(update={"held": True})
     found = await page.runtime.read(search.find, page.who, wanted)
-    return await page.show("review.html", wanted=wanted, found=found)
+    changed = (await page.runtime.read(hosts.page, page.who, CHANGED_HOSTS))["host_keys"]
+    return await page.show("review.html", wanted=wanted, found=found, changed_hosts=changed)
 
 
 @router.post("/review/{action}")

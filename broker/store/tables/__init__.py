@@ -7,6 +7,7 @@ from broker.store.tables.instances import Attribute, Ban, Instance, Key, Label, 
 from broker.store.tables.log import Event, Head, SourceName
 from broker.store.tables.masters import Conflict, Master, Minion
 from broker.store.tables.replicas import Change, Lease, PollRequest
+from broker.store.tables.ssh import HostKeys
 from broker.store.tables.waits import Gate
 from broker.store.tables.webhooks import Attempt, Endpoint, EndpointState
 
@@ -21,6 +22,7 @@ __all__ = [
     "Event",
     "Gate",
     "Head",
+    "HostKeys",
     "Instance",
     "Key",
     "Label",

@@ -8,6 +8,7 @@ from sqlalchemy.orm import Mapped, attribute_keyed_dict, mapped_column, relation
 
 from broker.model import STOPPED, Flag, KeyState, Revocation, Stage
 from broker.store.columns import AnyText, Base, index_where, unique_where
+from broker.store.tables.ssh import HostKeys
 
 # The list is not empty. A query must use these very words for the database to use their index.
 # With `<> '[]'`, PostgreSQL would expect most rows to match, and read the whole table.
@@ -97,6 +98,7 @@ class Instance(Base):
     keys: Mapped[dict[str, "Key"]] = relationship(
         collection_class=attribute_keyed_dict("fingerprint"), cascade="all, delete-orphan"
     )
+    host_keys: Mapped[HostKeys | None] = relationship(cascade="all, delete-orphan")
     label_index: Mapped[list["Label"]] = relationship(cascade="all, delete-orphan")
 
     @property

@@ -67,4 +67,15 @@ locals {
   instance  = var.fleet == null ? one(local.instances) : null
 
   zones_by_name = { for vm in local.instances : vm.name => vm.zone... }
+  values = {
+    for vm in local.instances :
+    (length(local.zones_by_name[vm.name]) == 1 ? vm.name : "${vm.zone}/${vm.name}") => vm.value
+  }
+
+  # A provisioner takes one key, and fails unless it is of the type that it negotiates first.
+  host_key_types = ["ecdsa-sha2-nistp256", "ecdsa-sha2-nistp384", "ecdsa-sha2-nistp521", "ssh-rsa", "ssh-ed25519"]
+  host_keys = {
+    for name, keys in local.values :
+    name => coalesce([for type in local.host_key_types : lookup(keys, type, "")]...) if var.wait_for == "host_keys"
+  }
 }

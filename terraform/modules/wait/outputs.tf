@@ -3,6 +3,17 @@ output "value" {
   value       = try(local.instance.value, "")
 }
 
+output "host_key" {
+  description = "With wait_for = \"host_keys\": the VM's key for a provisioner's connection."
+  # Null or "" would turn the provisioner's check off.
+  value = coalesce(var.fleet == null ? one(values(local.host_keys)) : null, "none")
+}
+
+output "host_keys" {
+  description = "The same for each VM of a fleet, named as in `values`."
+  value       = local.host_keys
+}
+
 output "minion_id" {
   description = "The VM's minion id."
   value       = try(local.instance.minion_id, "")
@@ -15,10 +26,7 @@ output "guest_attributes" {
 
 output "values" {
   description = "Each VM's value, by its name; by ZONE/NAME where two share a name."
-  value = {
-    for vm in local.instances :
-    (length(local.zones_by_name[vm.name]) == 1 ? vm.name : "${vm.zone}/${vm.name}") => vm.value
-  }
+  value       = local.values
 }
 
 output "instances" {

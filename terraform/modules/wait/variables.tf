@@ -28,13 +28,13 @@ variable "ca_cert_pem" {
 }
 
 variable "wait_for" {
-  description = "key, joined, ready, highstate, NAMESPACE/KEY or NAMESPACE/."
+  description = "key, joined, ready, highstate, host_keys, NAMESPACE/KEY or NAMESPACE/."
   type        = string
   nullable    = false
 
   validation {
-    condition     = can(regex("^(key|joined|ready|highstate|[\\w-]+/[\\w-]*)$", var.wait_for))
-    error_message = "Wait for key, joined, ready, highstate, NAMESPACE/KEY, or NAMESPACE/ with its slash."
+    condition     = can(regex("^(key|joined|ready|highstate|host_keys|[\\w-]+/[\\w-]*)$", var.wait_for))
+    error_message = "Wait for key, joined, ready, highstate, host_keys, NAMESPACE/KEY, or NAMESPACE/ with its slash."
   }
 }
 

@@ -1,0 +1,1 @@
+"""SSH host keys: which ones to trust for a VM, and under which names to serve them."""
