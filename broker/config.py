@@ -91,6 +91,7 @@ class Source(Section):
     service_accounts: tuple[ServiceAccount, ...] = ()
     minion_id: str = "{name}.{zone}.c.{project}.internal"
     approve_within_seconds: float = Field(1800, ge=0)
+    require_proof: bool = False
     key_attribute: str = Field("salt/minion-pub", pattern=r"^([\w-]+/[\w-]+)?$")
     ignore_namespaces: tuple[str, ...] = ("guestInventory",)
 

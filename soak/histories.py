@@ -21,7 +21,7 @@ from broker import config, pem
 from broker.auth.tokens import OWNER
 from broker.errors import Problem
 from broker.instances import listing, observations, source_health
-from broker.instances.facts import Facts
+from broker.instances.facts import Facts, Proof
 from broker.instances.observations import Observation
 from broker.keys import actions, pauses, renames, trust
 from broker.keys.decisions import Decisions
@@ -85,6 +85,8 @@ class History:
         vm = Vm(project, name, str(len(self.model.vms) + 1), env, account, self.tx.now.timestamp())
         kept_disk = like and self.random.random() < 0.5
         vm.published = like.published if kept_disk else self.random.choice([None, *_keys()])
+        vm.demands_proof = self.random.random() < 0.3
+        vm.vouched = vm.published if self.random.random() < 0.7 else None
         self.model.vms.append(vm)
         self.model.record(vm)
         if observe:
@@ -97,7 +99,10 @@ class History:
                 step(vm)
 
     def publish(self) -> None:
-        self.change_a_vm(published=self.random.choice([None, *_keys()]))
+        """Root writes to the serial port too. Any other process can only write the attribute."""
+        key = self.random.choice([None, *_keys()])
+        by_root = key and self.random.random() < 0.6
+        self.change_a_vm(published=key, **({"vouched": key} if by_root else {}))
 
     def delete(self) -> None:
         self.change_a_vm(exists=False)
@@ -254,12 +259,19 @@ class History:
         if vm.exists:
             raw = {KEY: vm.published.text} if vm.published else {}
             reading = readings.of(config.Source(project="any", labels={"env": "*"}), raw)
+            counted = vm.vouched if vm.demands_proof else vm.published
+            if vm.demands_proof:
+                reading = replace(reading, proof=Proof(counted.text if counted else None))
             seen = Observation(ref_of(vm), _facts(vm), read_at=self.tx.now, reading=reading)
-            valid = vm.published and vm.published.identity is not None
-            if valid and self.model.selecting(vm.project, vm.env):
-                record.latest = vm.published
+            if (
+                counted
+                and counted.identity is not None
+                and self.model.selecting(vm.project, vm.env)
+            ):
+                record.latest = counted
+                record.proven |= {counted} if vm.demands_proof else set()
                 if record.pinned is None:
-                    record.pinned, record.pinned_after = vm.published, record.watched
+                    record.pinned, record.pinned_after = counted, record.watched
         observations.record(self.tx, [seen])
         self.check()
         if not vm.exists:
@@ -288,6 +300,7 @@ def _facts(vm: Vm) -> Facts:
     facts |= {"project": vm.project, "zone": ZONE, "instance_id": vm.instance_id, "name": vm.name}
     facts |= {"status": vm.status, "created_at": created, "started_at": created}
     facts |= {"labels": {"env": vm.env} if vm.env else {}, "service_account": vm.account}
+    facts["metadata_demands_proof"] = vm.demands_proof
     return Facts(**facts | {"etag": "", "disks": [], "attributes_enabled": True})
 
 
@@ -333,6 +346,7 @@ def broken_rules() -> dict[str, object]:
 
     return {
         **{str(reason): without(reason) for reason in Reason},
+        "rotating after a rejection": rule("_was_turned_away", lambda _: False),
         "inheriting": rule("_is_inherited", lambda *_: False),
         "revoking": rule("review", lambda case: case if case.gone else review(case)),
         "outages": mock.patch("broker.instances.outages.is_gap", lambda *_: False),

@@ -42,6 +42,9 @@ class Vm:
     status: str = "RUNNING"
     exists: bool = True
     published: Key | None = None
+    demands_proof: bool = False
+    # The last key that root wrote to the serial port.
+    vouched: Key | None = None
 
 
 @dataclass(eq=False)
@@ -60,6 +63,10 @@ class Record:
     pinned_after: float | None = 0
     approved: "Approval | None" = None
     refused: set[str] = field(default_factory=set)
+    demands_proof: bool = False
+    proven: set[Key] = field(default_factory=set)
+    # An operator has rejected one of its keys, and has approved none since.
+    turned_away: bool = False
 
 
 @dataclass(eq=False)
@@ -70,7 +77,7 @@ class Approval:
     source: str
     # The service account that an operator saw, if one approved it.
     vouched_for: str | None
-    revoked_by_operator: bool = False
+    withdrawn: bool = False
 
 
 @dataclass
@@ -92,7 +99,9 @@ class Model:
         self.memory = Memory()
 
     def record(self, vm: Vm) -> Record:
-        return self.memory.records.setdefault(vm.instance_id, Record(vm.instance_id, vm.name))
+        return self.memory.records.setdefault(
+            vm.instance_id, Record(vm.instance_id, vm.name, demands_proof=vm.demands_proof)
+        )
 
     def selecting(self, project: str, env: str | None) -> Source | None:
         matches = (s for s in self.sources if s.configured and (s.project, s.env) == (project, env))
@@ -116,9 +125,12 @@ class Model:
             "deleted": vm.gone,
             "id in use": any(past.vm.name == vm.name and past.vm.approved for past in others),
         }
+        by_root = key in vm.proven and not vm.turned_away
         waivable = {
             **self.against_entering(vm, source),
-            "not the first key": key != vm.pinned,
+            **({"late": False} if by_root and key != vm.pinned else {}),
+            "root never vouched for it": vm.demands_proof and key not in vm.proven,
+            "not the first key": key != vm.pinned and not by_root,
             "not the last key": key != vm.latest,
             "refused by an operator": key.fingerprint in vm.refused,
             "not selected": not self.selecting(source.project, vm.described["labels"].get("env")),
@@ -126,7 +138,7 @@ class Model:
             and self.by_any_name[same_id[-1].source] is not source,
             "another VM's key": any(
                 past.key.identity == key.identity
-                and not (past.vm.gone and past.vm.name == vm.name and not past.revoked_by_operator)
+                and not (past.vm.gone and past.vm.name == vm.name and not past.withdrawn)
                 for past in others
             ),
         }
@@ -151,14 +163,20 @@ class Model:
         elif kind == "key.approved":
             self._approve(vm, key, data, actor)
         elif kind == "key.revoked":
-            assert actor or not real.exists, f"revoked while the VM exists: {vm}"
+            rotated = data["revoked_because"] == "replaced" and vm.latest in vm.proven - {key}
+            assert actor or rotated or not real.exists, f"revoked while the VM exists: {vm}"
             for past in self.memory.approvals:
                 if past.vm is vm and past.key == key:
                     assert data["decided_at"] > past.at, f"revoked before its approval: {vm}"
-                    past.revoked_by_operator |= bool(actor)
+                    past.withdrawn |= bool(actor) or rotated
                     vm.approved = None if vm.approved is past else vm.approved
+            if rotated:
+                vm.refused.add(key.fingerprint)
         if kind in ("key.rejected", "key.revoked") and actor:
             vm.refused.add(key.fingerprint)
+            vm.turned_away |= data["revoked_because"] != "replaced"
+        elif kind == "key.approved" and actor:
+            vm.turned_away = False
 
     def _approve(self, vm: Record, key: Key, data: dict, actor: str | None) -> None:
         objections = self.objections(vm, key, by_operator=bool(actor))

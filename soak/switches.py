@@ -17,6 +17,7 @@ from tests.support.broker import (
     eventually,
     new_key,
 )
+from tests.support.serial import minion_key_line
 
 
 def scenario(**switches: str) -> None:
@@ -50,6 +51,16 @@ def scenario(**switches: str) -> None:
         assert broker.await_key(huge, "approved")
         cloud.delete(huge)
 
+        proving, proven = boot("proving", metadata={"bootstrap-proof": "serial"}), new_key()
+        cloud.write_serial(proving, minion_key_line(proving, proven))
+        cloud.publish(proving, KEY, new_key())
+        assert value("key", proving) == proven
+        cloud.reboot(proving)
+        cloud.stop(proving)
+        cloud.publish(proving, STATUS, "ready")
+        assert (value(STATUS, proving), value("key", proving)) == ("ready", proven)
+        cloud.delete(proving)
+
         cloud.unpublish(plain, "app/empty")
         eventually(lambda: "app" not in broker.instance(plain)["guest_attributes"])
         cloud.reboot(plain)
@@ -81,7 +92,8 @@ def scenario(**switches: str) -> None:
             )
         )
         revoked = {event["data"]["instance_id"] for event in broker.events(types="key.revoked")}
-        assert revoked == {huge.instance_id, member.instance_id} - {repaired.instance_id}
+        deleted = {vm.instance_id for vm in (huge, proving, member)}
+        assert revoked == deleted - {repaired.instance_id}
 
 
 def combinations(quick: bool) -> list[dict[str, str]]:

@@ -1,5 +1,6 @@
 """What the pollers learn about a VM: Compute's facts, and the guest's attributes."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -31,6 +32,22 @@ class Facts:
     hostname: str | None
     disks: list[dict[str, str | bool]]
     salt_master: str | None = None  # the metadata `bootstrap-salt-master`
+    metadata_demands_proof: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Proof:
+    """What root last vouched for on serial port 4. None where the port shows no such line."""
+
+    minion_key: str | None = None
+    # Bare base64, by type.
+    host_keys: Mapping[str, str] | None = None
+    # Why something that the VM published is left unproven.
+    fault: str | None = None
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(repr(self).encode()).hexdigest()[:32]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,3 +57,5 @@ class Reading:
     values: Mapping[str, str]
     digest: str
     flags: frozenset[Flag] = frozenset()
+    # Set if the serial port was read too.
+    proof: Proof | None = None

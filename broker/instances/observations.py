@@ -136,6 +136,7 @@ def _assign_source(tx: Transaction, vm: Instance) -> None:
     if own and not frozen:
         vm.minion_id = own.name_minion(vm.zone, vm.name, vm.instance_id)
     vm.selected = selecting is not None
+    vm.proof_demanded = vm.metadata_demands_proof or bool(own and own.require_proof)
     if own is None:
         vm.source_flag = Flag.UNWATCHED
     else:
@@ -152,6 +153,8 @@ def _note_read(tx: Transaction, vm: Instance, seen: Observation) -> None:
         vm.read_fault = vm.unreadable_since = None
     if seen.reading and vm.selected:
         vm.read_digest, vm.read_flags = seen.reading.digest, sorted(seen.reading.flags)
+        if proof := seen.reading.proof:
+            vm.proof_digest, vm.proof_fault = proof.digest, proof.fault
 
 
 def _store_attributes(tx: Transaction, vm: Instance, reading: Reading) -> None:
@@ -184,17 +187,33 @@ def _summary(value: str) -> dict[str, object]:
 
 
 def _judge_keys(tx: Transaction, decisions: Decisions, vm: Instance, seen: Observation) -> None:
-    source, reading = tx.settings.source(vm.source), seen.reading if vm.selected else None
-    text = reading.values.get(source.key_attribute) if reading and source else None
-    published = None if text is None else pem.parse(text)
-    known = vm.keys.get(published.fingerprint) if published else None
-    if published and (known is None or known.superseded or len(vm.keys) > 1):
-        case = decisions.case(vm, published.digest)
-        decisions.apply(vm, trust.publish(case, published, outages.watched_age(tx, vm)))
+    if published := _published_keys(tx, vm, seen.reading):
+        for key, proven in published:
+            case, age = decisions.case(vm, key.digest), outages.watched_age(tx, vm)
+            decisions.apply(vm, trust.publish(case, key, age, proven=proven))
     elif _needs_review(vm, seen):
         decisions.apply(vm, trust.review(decisions.case(vm)))
     else:
         why.restage(tx, vm)  # `apply` does this itself
+
+
+def _published_keys(
+    tx: Transaction, vm: Instance, reading: Reading | None
+) -> list[tuple[pem.PublishedKey, bool]]:
+    """The keys on the serial port and in the attribute that may be new, each with `proven`."""
+    source = tx.settings.source(vm.source)
+    if not (reading and vm.selected and source and source.key_attribute):
+        return []
+    vouched_for = reading.proof.minion_key if reading.proof else None
+    found = []
+    for text, proven in ((vouched_for, True), (reading.values.get(source.key_attribute), False)):
+        if text is not None:
+            key = pem.parse(text)
+            known = vm.keys.get(key.fingerprint)
+            settled = known and known.pinned and not known.superseded and known.proven >= proven
+            if not settled or (len(vm.keys) > 1 and not vm.proof_demanded):
+                found.append((key, proven))
+    return found
 
 
 def _needs_review(vm: Instance, seen: Observation) -> bool:

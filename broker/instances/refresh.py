@@ -27,10 +27,10 @@ class Refresher:
         await self._post(project, Question(zone, name, waiting=False))
 
     async def by_minion_id(self, who: Principal, minion_id: str) -> None:
-        """Anyone can try to sign in under any id, so only a VM that still lacks a key is read."""
+        """Anyone can try to sign in under any id, so only a VM that may get a key is read."""
         if not re.fullmatch(MINION_ID_PATTERN, minion_id):
             return
-        for project, zone, name in await self._runtime.read(_lacking_a_key, minion_id):
+        for project, zone, name in await self._runtime.read(_may_get_a_key, minion_id):
             if who.sees(project) and project in self._runtime.settings.projects:
                 await self._post(project, Question(zone, name, waiting=False, signing_in=True))
 
@@ -38,11 +38,11 @@ class Refresher:
         await self._posts.submit(PollRequest(uuid.uuid4().hex, project, question, REFRESH_SECONDS))
 
 
-def _lacking_a_key(db: Snapshot, minion_id: str) -> list[tuple[str, str, str]]:
+def _may_get_a_key(db: Snapshot, minion_id: str) -> list[tuple[str, str, str]]:
     query = select(Instance.project, Instance.zone, Instance.name).where(
         Instance.minion_id == minion_id,
         Instance.gone_at.is_(None),
         Instance.selected,
-        ~Instance.keys.any(Key.pinned),
+        Instance.proof_demanded | ~Instance.keys.any(Key.pinned),
     )
     return [(project, zone, name) for project, zone, name in db.session.execute(query)]

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 
 from sqlalchemy import Row, select
 
+from broker.instances.facts import Reading
 from broker.store.tables import Instance, Key
 from broker.store.transaction import Snapshot
 
@@ -40,6 +41,9 @@ class Tracked:
     read_digest: str | None
     read_fault: str | None
     has_key: bool
+    proof_demanded: bool = False
+    proof_digest: str | None = None
+    proof_fault: str | None = None
 
     @property
     def listed(self) -> Listed:
@@ -49,6 +53,10 @@ class Tracked:
     def unread(self) -> bool:
         """Whether it has not been read since it last started or stopped."""
         return self.read_at < self.status_since
+
+    def differs_from(self, reading: Reading) -> bool:
+        proof_digest = reading.proof.digest if reading.proof else self.proof_digest
+        return (reading.digest, proof_digest) != (self.read_digest, self.proof_digest)
 
     @classmethod
     def of(cls, vm: Instance | Row[Any], has_key: bool) -> Self:

@@ -28,7 +28,9 @@ class Key:
     decided_by: str | None = None
     state: KeyState = KeyState.HELD
     reasons: tuple[Reason, ...] = ()
-    # The last valid key that the VM published is another one.
+    # Root vouched for it on the VM's serial port.
+    proven: bool = False
+    # The last valid key that the VM published is another one; proven, if proof is demanded.
     superseded: bool = False
     approved_at: datetime | None = None
     approved_by: str | None = None
@@ -70,6 +72,7 @@ class Case:
     source: Source | None
     former_source_names: Collection[str] = ()
     paused: bool = False
+    proof_demanded: bool = False
     selected: bool = True
     gone: bool = False
     # Set while its approved key needs an operator's attention.

@@ -77,6 +77,7 @@ class Decisions:
             source=source if source and source.project == vm.project else None,
             former_source_names=names[1:],
             paused=any((vm.project, name) in self._paused for name in names),
+            proof_demanded=vm.proof_demanded,
             selected=vm.selected,
             gone=vm.gone_at is not None,
             flag=vm.key_flag,

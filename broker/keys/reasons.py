@@ -17,6 +17,7 @@ class Refusal(Exception):
 class Reason(StrEnum):
     INVALID_KEY = "invalid_key"
     BANNED = "banned"
+    UNPROVEN = "unproven"
     KEY_CHANGED = "key_changed"
     SUPERSEDED = "superseded"
     SERVICE_ACCOUNT = "service_account"
@@ -36,6 +37,7 @@ WAIVED_BY_DEFAULT = frozenset(Reason) - UNWAIVABLE - {Reason.SUPERSEDED}
 EXPLANATIONS = {
     Reason.INVALID_KEY: "It is not one PEM public key that Salt can use (RSA needs 2048 bits).",
     Reason.BANNED: "An operator banned this key.",
+    Reason.UNPROVEN: "Its VM demands proof, and root has not vouched for this key.",
     Reason.KEY_CHANGED: "The VM published another key first.",
     Reason.SUPERSEDED: "The VM has since published another key.",
     Reason.SERVICE_ACCOUNT: "The VM's service account is not in its source's service_accounts.",
@@ -58,13 +60,17 @@ def explain_reasons(reasons: Iterable[Reason]) -> str:
 
 
 def is_temporary(reasons: Collection[Reason]) -> bool:
-    """Whether a hold may end with no operator, once a predecessor's deletion is confirmed."""
-    return set(reasons) - {Reason.DUPLICATE_KEY} == {Reason.ID_TAKEN}
+    """Whether the VM may still get a key with no operator.
+
+    Root may yet vouch for one, or a predecessor's deletion may yet be confirmed.
+    """
+    return Reason.UNPROVEN in reasons or set(reasons) - {Reason.DUPLICATE_KEY} == {Reason.ID_TAKEN}
 
 
 def fix_for(reasons: Collection[Reason], vm: str, minion_id: str, fingerprint: str) -> str | None:
     """The command that gets a key approved, or that shows what is in its way."""
-    if Reason.INVALID_KEY in reasons:
+    # Any process could have published an unproven key, so approving it is no fix.
+    if Reason.INVALID_KEY in reasons or Reason.UNPROVEN in reasons:
         return None
     if Reason.ID_TAKEN in reasons or Reason.SUPERSEDED in reasons:
         return f"broker keys list --minion-id {minion_id}"

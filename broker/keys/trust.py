@@ -1,7 +1,8 @@
 """Every rule about which keys to trust. docs/trust.md says the same in prose.
 
 Any process on a VM can write its attributes, and anyone who can label a VM can have it selected.
-So a published key proves only which VM it came from, and these rules decide the rest.
+So a published key proves only which VM it came from. Where proof is demanded, root must also
+have vouched for it. These rules decide the rest.
 
 A rule takes a `Case`, and returns it as it should now be or raises a `Refusal`.
 Nothing here does I/O or reads a clock.
@@ -12,7 +13,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
-from broker.keys.case import Ban, Case, Key, Operator
+from broker.keys.case import NEVER, Ban, Case, Key, Operator
 from broker.keys.reasons import UNWAIVABLE, Reason, Refusal, explain_reasons
 from broker.model import Flag, KeyState, Principal, Revocation
 from broker.pem import PublishedKey
@@ -22,20 +23,28 @@ Finding = Literal[
 ]
 
 # The reasons that depend on the source, which a key must pass again to move to another source.
-_RULES_OF_A_SOURCE = frozenset({Reason.SERVICE_ACCOUNT, Reason.TOO_LATE, Reason.PAUSED})
+_RULES_OF_A_SOURCE = frozenset(
+    {Reason.UNPROVEN, Reason.SERVICE_ACCOUNT, Reason.TOO_LATE, Reason.PAUSED}
+)
 # An approved key that was revoked by mistake comes back unless one of these applies.
 _BARS_A_RETURN = UNWAIVABLE | {Reason.PAUSED}
 
 
 def reasons_to_hold(case: Case, key: Key) -> tuple[Reason, ...]:
     last_approval = _last_approval(case)
+    # Root had the old private key anyway, so it may change the VM's key, at any age.
+    may_replace = case.proof_demanded and key.proven and not _was_turned_away(case)
+    replaces = may_replace and any(k.state is KeyState.APPROVED and k is not key for k in case.keys)
     applies = {
         Reason.INVALID_KEY: key.digest is None,
         Reason.BANNED: _standing_ban(case, key) is not None,
-        Reason.KEY_CHANGED: not key.pinned and any(other.pinned for other in case.keys),
+        Reason.UNPROVEN: case.proof_demanded and not key.proven,
+        Reason.KEY_CHANGED: not (key.pinned or may_replace)
+        and any(other.pinned for other in case.keys),
         Reason.SUPERSEDED: key.superseded,
         Reason.SERVICE_ACCOUNT: not (case.selected and _account_is_listed(case)),
         Reason.TOO_LATE: case.source is not None
+        and not replaces
         and key.age_seconds > case.source.approve_within_seconds,
         Reason.ID_TAKEN: any(
             other.state is KeyState.APPROVED and other.ref != case.ref for other in case.namesakes
@@ -59,6 +68,18 @@ def objections(case: Case, key: Key) -> tuple[Reason, ...]:
         return tuple(r for r in reasons_to_hold(case, key) if r in _RULES_OF_A_SOURCE)
     allowed = _account_is_listed(case) or key.waived_account == (case.service_account or "")
     return () if allowed else (Reason.SERVICE_ACCOUNT,)
+
+
+def _was_turned_away(case: Case) -> bool:
+    """Whether an operator has rejected or banned one of the VM's keys, and approved none since."""
+    approvals = (key.approved_at for key in case.keys if key.approved_by and key.approved_at)
+    let_in_at = max(approvals, default=NEVER)
+    return any(
+        key.decided_by
+        and key.decided_at > let_in_at
+        and key.revoked_because is not Revocation.REPLACED
+        for key in case.keys
+    )
 
 
 def _account_is_listed(case: Case) -> bool:
@@ -97,6 +118,10 @@ def _standing_ban(case: Case, key: Key) -> Ban | None:
 
 def review(case: Case) -> Case:
     """Judge each of the VM's keys again. Every other rule ends with this."""
+    for key in sorted(case.keys, key=lambda key: key.first_seen_at, reverse=True):
+        waiting = key.state is KeyState.HELD and not (key.pinned or case.gone)
+        if waiting and not reasons_to_hold(case, key):
+            return _approved_in_place_of_the_others(case, key, None)
     keys = tuple(_reviewed(case, key) for key in case.keys if _is_kept(case, key))
     flag = None
     for key in keys:
@@ -105,31 +130,36 @@ def review(case: Case) -> Case:
     return replace(case, keys=keys, flag=flag)
 
 
-def publish(case: Case, published: PublishedKey, age_seconds: float) -> Case:
-    if published.digest:
-        keys = (replace(k, superseded=k.fingerprint != published.fingerprint) for k in case.keys)
-        case = replace(case, keys=tuple(keys))
-    if any(key.fingerprint == published.fingerprint for key in case.keys):
-        return review(case)
-    key = Key(
+def publish(
+    case: Case, published: PublishedKey, age_seconds: float, *, proven: bool = False
+) -> Case:
+    """`proven` says that root vouched for the key. Without that, it may be anybody's."""
+    counts = published.digest is not None and (proven or not case.proof_demanded)
+    key = next((key for key in case.keys if key.fingerprint == published.fingerprint), None)
+    key = key or Key(
         ref=case.ref,
         fingerprint=published.fingerprint,
         public_key=published.public_key,
         digest=published.digest,
         minion_id=case.minion_id,
         source=case.source_name,
-        pinned=published.digest is not None and not any(key.pinned for key in case.keys),
+        pinned=False,
         first_seen_at=_after(case.now, *(key.first_seen_at for key in case.keys)),
         age_seconds=age_seconds,
         decided_at=case.now,
     )
-    return _review_with(case, key)
+    if not counts:
+        return _review_with(case, key)
+    pinned = key.pinned or not any(other.pinned for other in case.keys)
+    key = replace(key, pinned=pinned, proven=key.proven or proven, superseded=False)
+    return _review_with(case, *(replace(other, superseded=True) for other in case.keys), key)
 
 
 def _is_kept(case: Case, key: Key) -> bool:
-    """A guest can publish keys without end. Of the undecided, keep the pinned and the newest."""
+    """A guest can publish keys without end, so most of the undecided ones are dropped."""
     undecided = key.state is KeyState.HELD and not key.decided_by and not key.approved_at
-    return not undecided or key.pinned or key is max(case.keys, key=lambda k: k.first_seen_at)
+    newest = key is max(case.keys, key=lambda key: key.first_seen_at)
+    return not undecided or key.pinned or newest or (key.proven and not key.superseded)
 
 
 def _reviewed(case: Case, key: Key) -> Key:
@@ -204,14 +234,7 @@ def approve(case: Case, fingerprint: str, by: Operator) -> Case:
     if not key.approved_at and any(other.approved_at for other in by.unseen_copies):
         detail = "This key was approved for a VM outside this token's projects."
         raise Refusal("key_elsewhere", f"{detail} Use a token that covers both.")
-    unpinned = (replace(other, pinned=False) for other in others)
-    replaced = (
-        _revoked(case, other, Revocation.REPLACED, by.who.name)
-        if other.state is KeyState.APPROVED
-        else other
-        for other in unpinned
-    )
-    return _review_with(case, *replaced, _approved(case, key, by.who.name))
+    return _approved_in_place_of_the_others(case, key, by.who.name)
 
 
 def reject(case: Case, fingerprint: str, by: Operator) -> Case:
@@ -311,6 +334,17 @@ def _would_revoke(key: Key) -> bool:
 def _review_with(case: Case, *changed: Key) -> Case:
     keys = {key.fingerprint: key for key in (*case.keys, *changed)}
     return review(replace(case, keys=tuple(keys.values())))
+
+
+def _approved_in_place_of_the_others(case: Case, key: Key, actor: str | None) -> Case:
+    unpinned = (replace(other, pinned=False) for other in case.keys if other is not key)
+    replaced = (
+        _revoked(case, other, Revocation.REPLACED, actor)
+        if other.state is KeyState.APPROVED
+        else other
+        for other in unpinned
+    )
+    return _review_with(case, *replaced, _approved(case, key, actor))
 
 
 def _approved(case: Case, key: Key, actor: str | None) -> Key:

@@ -19,6 +19,7 @@ class Key(Identity):
     state: KeyState
     reasons: list[Reason]
     pinned: bool
+    proven: Annotated[bool, Field(description="Root vouched for it on the serial port.")]
     first_seen_at: Time
     decided_at: Time
     decided_by: Annotated[str | None, Field(description="Null for the broker's own decision.")]
@@ -42,6 +43,7 @@ def key(vm: tables.Instance, row: tables.Key) -> Key:
         "state": row.state,
         "reasons": [Reason(reason) for reason in row.reasons],
         "pinned": row.pinned,
+        "proven": row.proven,
         "first_seen_at": iso(row.first_seen_at),
         "decided_at": iso(row.decided_at),
         "decided_by": row.decided_by,

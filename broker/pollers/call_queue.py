@@ -58,14 +58,14 @@ class CallQueue:
         if old is None or (max(due, now), priority) < (max(old.due, now), old.priority):
             self.schedule(key, zone, priority, due, call)
 
-    async def wait_for_slot(self, priority: Priority) -> None:
+    async def wait_for_slot(self, priority: Priority, *, first: bool = False) -> None:
         """Wait until one call may be made, for a caller that makes it itself."""
         granted = asyncio.Event()
 
         async def grant(_: Priority) -> None:
             granted.set()
 
-        self.schedule(granted, "", priority, self._clock(), grant)
+        self.schedule(granted, "", priority, 0 if first else self._clock(), grant)
         await granted.wait()
 
     def cancel(self, key: Hashable) -> None:

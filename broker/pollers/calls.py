@@ -28,7 +28,7 @@ ELSEWHERE = "other"
 
 @dataclass
 class Calls:
-    """`pages` waits for the budget itself. `get` and `read` must be started by `queue`."""
+    """`pages` and `read_port` wait for the budget. `get` and `read` must be started by `queue`."""
 
     compute: Compute
     project: str
@@ -73,6 +73,16 @@ class Calls:
     async def read(self, vm: Tracked, path: str | None) -> dict[str, str]:
         reply = self.compute.read(self.project, vm.zone, vm.name, path)
         return await self._observe("getGuestAttributes", vm.zone, vm.ref, reply)
+
+    async def read_port(self, vm: Tracked, priority: Priority) -> str:
+        """Its faults don't fail the project, since VMs that demand no proof are not affected."""
+        await self.queue(vm.zone).wait_for_slot(priority, first=True)
+        try:
+            return await self.compute.read_port(self.project, vm.zone, vm.name)
+        except ComputeError as error:
+            if error.fault.code == faults.QUOTA:
+                self.queue(vm.zone).budget.slow_down(clock())
+            raise
 
     def handover(self, now: float) -> dict[str, Any]:
         spending = {region: budget.spending(now) for region, budget in self._budgets.items()}

@@ -25,7 +25,7 @@ from broker import config
 from broker.errors import CannotStart
 from broker.instances.facts import Facts
 from broker.model import Fault
-from broker.pollers import faults, replies
+from broker.pollers import faults, replies, serial_port
 from broker.pollers.replies import ALL_FIELDS, BRIEF_FIELDS, LISTING_FIELDS, Page
 
 T = TypeVar("T")
@@ -94,6 +94,10 @@ class Compute:
         """All of a VM's attributes, or just the one at `path`."""
         return await self._call("getGuestAttributes", project, self._read, zone, name, path)
 
+    async def read_port(self, project: str, zone: str, name: str) -> str:
+        """The end of what the VM has written to serial port 4."""
+        return await self._call("getSerialPortOutput", project, self._read_port, zone, name)
+
     async def _call(self, method: str, project: str, call: Callable[..., T], *args: object) -> T:
         loop = asyncio.get_running_loop()
         try:
@@ -144,6 +148,16 @@ class Compute:
         except ParseError:
             # A value that isn't text spoils the whole reply, but must not hide the key.
             raise Oversized from None
+
+    def _read_port(self, project: str, zone: str, name: str) -> str:
+        query = {"port": str(serial_port.PORT), "start": str(-serial_port.TAIL_BYTES)}
+        try:
+            reply = self._send(f"{project}/zones/{zone}/instances/{name}/serialPort", query)
+        except GoogleAPICallError as error:
+            if _is_about_the_instance(error):
+                raise NoSuchInstance from None
+            raise
+        return replies.serial_output(reply.content)
 
     def _send(self, path: str, query: Query, seconds: float = CALL_SECONDS) -> requests.Response:
         """The reply's body has not been read yet."""

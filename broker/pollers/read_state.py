@@ -101,6 +101,8 @@ class ReadState:
 
     def found_change(self, change: Change) -> None:
         self.unconfirmed = change
+        if change.reading.proof and not change.reading.proof.fault:
+            self._sign_in_reads = 0  # root may rotate the key again
 
     def settle(self, change: Change | None) -> None:
         """The change was stored or discarded. A newer one, found meanwhile, stays unconfirmed."""

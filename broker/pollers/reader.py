@@ -2,14 +2,14 @@
 
 import asyncio
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from broker.config import Settings, Source
-from broker.instances.facts import Reading
+from broker.instances.facts import Proof, Reading
 from broker.instances.observations import Observation
 from broker.instances.tracking import Tracked
-from broker.pollers import schedule
+from broker.pollers import schedule, serial_port
 from broker.pollers.budget import Priority
 from broker.pollers.calls import Calls
 from broker.pollers.clock import clock
@@ -71,6 +71,10 @@ class Reader:
         self.recent_reads.note(vm.ref, state)
         try:
             reading = await self._fetch(vm, state, source)
+            if reading and _needs_proof(vm, reading, priority):
+                reading = replace(
+                    reading, proof=await self._fetch_proof(vm, source, reading, priority)
+                )
         except NoSuchInstance:
             state.failed()
             self.lookups.schedule(vm.zone, vm.name, min(priority, Priority.KEYLESS), began)
@@ -82,7 +86,7 @@ class Reader:
             self.requests.tell(self.requests.about_vm(vm), began, fault=error.fault)
         else:
             latest = self.vms.by_ref.get(vm.ref, vm)
-            if reading and reading.digest != latest.read_digest:
+            if reading and latest.differs_from(reading):
                 state.found_change(Change(reading, vm.name, began, clock()))
                 self._plan_confirmation(latest, priority)
             elif reading:
@@ -101,6 +105,15 @@ class Reader:
         finally:
             state.count_call(began, clock(), self.settings.compute.minute)
         return state.answered(source, path, values)
+
+    async def _fetch_proof(
+        self, vm: Tracked, source: Source, reading: Reading, priority: Priority
+    ) -> Proof:
+        try:
+            text = await self.calls.read_port(vm, priority)
+        except ComputeError as error:
+            return Proof(fault=f"Serial port 4 can't be read. {error.fault.detail}")
+        return serial_port.parse(text, vm.instance_id, source, reading)
 
     async def _found_no_change(self, vm: Tracked, began: float, priority: Priority) -> None:
         requested = priority <= Priority.REQUESTED
@@ -140,3 +153,11 @@ class Reader:
         elif state.unconfirmed is change:
             pause = 0 if tries == 1 else self.settings.compute.minute / 12
             self._queue_confirmation(vm, Priority.CONFIRMATION, clock() + pause, tries + 1)
+
+
+def _needs_proof(vm: Tracked, reading: Reading, priority: Priority) -> bool:
+    """Another process can put an attribute back as it was, so a request always reads the port."""
+    if not vm.proof_demanded:
+        return False
+    doubtful = vm.proof_fault or vm.proof_digest is None or reading.digest != vm.read_digest
+    return priority <= Priority.REQUESTED or bool(doubtful and (reading.values or vm.published_at))

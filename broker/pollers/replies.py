@@ -68,6 +68,11 @@ def attributes(body: bytes, path: str | None) -> dict[str, str]:
     return {f"{item.namespace}/{item.key}": item.value for item in reply.query_value.items}
 
 
+def serial_output(body: bytes) -> str:
+    with _parsed(body) as output:
+        return str(output.get("contents", ""))
+
+
 @contextmanager
 def _parsed(body: bytes) -> Iterator[Any]:
     """Raises ParseError if the body isn't JSON, or lacks what the block takes from it."""
@@ -108,6 +113,8 @@ def _facts(project: str, zone: str, fields: dict[str, Any]) -> Facts:
             (a.nat_i_p for nic in vm.network_interfaces for a in nic.access_configs if a.nat_i_p),
             None,
         ),
+        # Any value counts, so that a misspelt one fails closed.
+        metadata_demands_proof=bool(metadata.get("bootstrap-proof", "").strip()),
         hostname=vm.hostname or None,
         disks=[{"device_name": d.device_name, "type": d.type_, "boot": d.boot} for d in vm.disks],
         salt_master=metadata.get("bootstrap-salt-master", "").strip()[:1000] or None,

@@ -30,7 +30,7 @@ def routine_read(
         return None
     today = now + stepped()  # the stored times are by the system's clock
     young = today - vm.started_at <= source.approve_within_seconds
-    if waited or (young and not is_ready(vm.guest_status)):
+    if waited or (young and (vm.proof_fault or not is_ready(vm.guest_status))):
         priority = Priority.BOOTING if vm.has_key else Priority.KEYLESS
         silence = 0 if waited or lacking else today - max(vm.started_at, vm.published_at)
         # A sixth of a minute at five silent minutes, rising to a whole one at ten.

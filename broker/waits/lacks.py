@@ -89,6 +89,8 @@ def _key_held(vm: Member, key: Key) -> Lack:
     passing = is_temporary(reasons)
     listed = f" ({', '.join(reasons)})" if reasons else ""
     detail = f"Its key is {key.state}{listed}. {explain_reasons(reasons)}".strip()
+    if Reason.UNPROVEN in reasons and vm.proof_fault:
+        detail += f" {vm.proof_fault}"
     return Lack(vm, "key_held", f"{detail} See `broker why {vm.name}`.", hopeless=not passing)
 
 

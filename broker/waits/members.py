@@ -31,6 +31,7 @@ class Member:
     read_fault: str | None
     read_flags: list[str]
     unreadable_since: datetime | None
+    proof_fault: str | None
     ready: bool
     joined_at: datetime | None
     highstate_failed: bool

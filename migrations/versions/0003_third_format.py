@@ -25,6 +25,7 @@ def upgrade() -> None:
     _read_oversized_vms_again()
     _keep_approvers_and_pauses()
     _pin_host_keys()
+    _store_proofs()
 
 
 def _pin_host_keys() -> None:
@@ -291,3 +292,14 @@ def _keep_approvers_and_pauses() -> None:
     op.execute("UPDATE sources SET settings_digest = ''")
     several = "SELECT ref FROM keys GROUP BY ref HAVING count(*) > 1"
     op.execute(f"UPDATE instances SET read_digest = NULL WHERE ref IN ({several})")
+
+
+def _store_proofs() -> None:
+    for table, name in (
+        ("keys", "proven"),
+        ("instances", "metadata_demands_proof"),
+        ("instances", "proof_demanded"),
+    ):
+        op.add_column(table, sa.Column(name, sa.Boolean, nullable=False, server_default=sa.false()))
+    op.add_column("instances", sa.Column("proof_digest", _text()))
+    op.add_column("instances", sa.Column("proof_fault", sa.LargeBinary))

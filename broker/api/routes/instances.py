@@ -24,7 +24,7 @@ class Refresh(queries.Request):
     )
 
     minion_id: str | None = Field(None, max_length=253)
-    """Counts only for a listed VM with no pinned key."""
+    """Counts only for a listed VM that has no pinned key, or that demands proof."""
     project: queries.Project | None = None
     zone: queries.Name | None = None
     name: queries.Name | None = None

@@ -66,6 +66,7 @@ class Instance(Base):
     hostname: Mapped[str | None]
     disks: Mapped[list[dict[str, str | bool]]] = mapped_column(JSON)
     salt_master: Mapped[str | None] = mapped_column(AnyText)
+    metadata_demands_proof: Mapped[bool] = mapped_column(default=False)
     status_since: Mapped[datetime]
     gone_at: Mapped[datetime | None]
 
@@ -74,6 +75,8 @@ class Instance(Base):
     minion_id: Mapped[str] = mapped_column(index=True)
     selected: Mapped[bool]
     source_flag: Mapped[Flag | None]
+    # By its metadata or by its source.
+    proof_demanded: Mapped[bool] = mapped_column(default=False)
     key_flag: Mapped[Flag | None]
     stage: Mapped[Stage]
     # From its creation to the first approval of one of its keys.
@@ -84,6 +87,9 @@ class Instance(Base):
     read_digest: Mapped[str | None]
     read_flags: Mapped[list[str]]
     read_fault: Mapped[str | None] = mapped_column(AnyText)
+    # Of what its serial port last showed, and why that leaves something unproven.
+    proof_digest: Mapped[str | None]
+    proof_fault: Mapped[str | None] = mapped_column(AnyText)
     unreadable_since: Mapped[datetime | None]
     published_at: Mapped[datetime | None]
     guest_status: Mapped[str | None] = mapped_column(AnyText)
@@ -152,6 +158,7 @@ class Key(Base):
     minion_id: Mapped[str] = mapped_column(index=True)
     source: Mapped[str]
     pinned: Mapped[bool]
+    proven: Mapped[bool] = mapped_column(default=False)
     first_seen_at: Mapped[datetime]
     age_seconds: Mapped[float]
     decided_at: Mapped[datetime]

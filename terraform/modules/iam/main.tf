@@ -1,4 +1,4 @@
-# The broker's identity, allowed the three calls that it makes and nothing else.
+# The broker's identity, allowed the four calls that it makes and nothing else.
 
 resource "google_service_account" "broker" {
   project      = var.project
@@ -12,10 +12,11 @@ resource "google_project_iam_custom_role" "broker" {
   project     = each.key
   role_id     = var.role_id
   title       = "Bootstrap broker"
-  description = "Lists VMs and reads their guest attributes."
+  description = "Lists VMs and reads their guest attributes and serial ports."
   permissions = [
     "compute.instances.get",
     "compute.instances.getGuestAttributes",
+    "compute.instances.getSerialPortOutput",
     "compute.instances.list",
   ]
 }
