@@ -1,6 +1,6 @@
 """Applies the rules for host keys to a VM, and stores the result with its events."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Annotated
 
@@ -39,17 +39,9 @@ class Acceptance(queries.Noted):
     """Of the new keys that you checked. If the guest has published others, it is refused."""
 
 
-def review(
-    tx: Transaction,
-    vm: Instance,
-    reading: Reading | None = None,
-    vouched: Mapping[str, str] | None = None,
-) -> None:
-    """Call it whenever anything about a VM is seen. Without news, it makes no query.
-
-    `reading` is a new one of its attributes. `vouched` is the set that root last wrote to the
-    serial port, as each type's bare base64.
-    """
+def review(tx: Transaction, vm: Instance, reading: Reading | None = None) -> None:
+    """Call it whenever anything about a VM is seen. If nothing has changed, it makes no query."""
+    vouched = reading.proof.host_keys if reading and reading.proof and vm.selected else None
     published = parsing.from_attributes(reading.values) if reading and vm.selected else None
     _judge(tx, vm, published, None if vouched is None else parsing.parse(vouched))
 
@@ -100,7 +92,7 @@ def _judge(
         started_at=vm.started_at,
         ready=is_ready(vm.guest_status),
         published=before.published if published is None else published,
-        proof_demanded=False,
+        proof_demanded=vm.proof_demanded,
         vouched=vouched,
     )
     _store(tx, vm, before, rules.judge(before, seen))
