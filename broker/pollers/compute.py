@@ -5,6 +5,7 @@ retries behind the budget's back, and is slow at parsing listings.
 """
 
 import asyncio
+import os
 import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -106,8 +107,7 @@ class Compute:
             reasons = [each.get("reason", "") for each in error.errors if isinstance(each, dict)]
             fault = faults.refused(method, project, error.code or 0, reasons, _message(error))
         except GoogleAuthError as error:
-            passing = error.retryable or TransportError in map(type, (error, error.__cause__))
-            fault = faults.no_token(str(error), lasting=not passing)
+            fault = _credentials_fault(error)
         except (requests.RequestException, ParseError) as error:
             fault = faults.no_answer(self.endpoint, error)
         raise ComputeError(fault)
@@ -179,10 +179,25 @@ def _credentials(settings: config.Compute) -> Any:
             f"No Google credentials: {cause}. Attach a service account to this VM, or run "
             "`gcloud auth application-default login`. To try it without Google, run `broker demo`."
         ) from None
+    except OSError as error:
+        raise CannotStart(
+            f"Can't read the Google credentials in {error.filename}: {error.strerror}. "
+            f"Let the broker's user, whose number is {os.getuid()}, read that file."
+        ) from None
     if isinstance(found, service_account.Credentials):
         # As in Google's clients, a key file signs its own tokens and needs no token server.
         return found.with_always_use_jwt_access(True)  # type: ignore[no-untyped-call]
     return found
+
+
+def _credentials_fault(error: GoogleAuthError) -> Fault:
+    for cause in (error, error.__cause__):
+        if isinstance(cause, TransportError):
+            # google-auth reports the metadata server's 404 as it does a failed connection.
+            if re.search(r"/service-accounts/.* Status: 404", str(cause.args[0])):
+                return faults.no_service_account()
+            return faults.no_token(str(error), lasting=False)
+    return faults.no_token(str(error), lasting=not error.retryable)
 
 
 def _filter(labels: Mapping[str, str], names: str) -> str:
