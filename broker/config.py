@@ -4,7 +4,9 @@ import difflib
 import os
 import re
 import tomllib
+from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -13,8 +15,10 @@ from pydantic import (
     ConfigDict,
     Field,
     IPvAnyNetwork,
+    PlainValidator,
     SecretStr,
     StringConstraints,
+    TypeAdapter,
     ValidationError,
     field_validator,
     model_validator,
@@ -32,13 +36,19 @@ from broker.model import MINION_ID_PATTERN, PROJECT_PATTERN, Scope
 
 DEFAULT_FILE = Path("broker.toml")
 
+# As a custom hostname, this could pose as a VM of another project.
+_GOOGLES_NAME = re.compile(r".*\.c\..*\.internal\.?")
 _UNKNOWN = "Unknown setting {}; docs/settings.md lists them all"
 _FORMS = {
     "endpoint": "a scheme and a host, such as http://127.0.0.1:9000",
     "project": "a project id in lower case, such as acme-prod",
     "name": "letters, digits, dots and dashes",
     "labels": 'a label in lower-case letters, digits, dashes and underscores, or "*" as a value',
-    "service_accounts": 'an e-mail address, or "*"',
+    "projects": "project ids in lower case, such as acme-prod; a pattern would match none",
+    "service_accounts": (
+        'a whole e-mail address, or "*" alone for any; a pattern or a prefix would match none'
+    ),
+    "ignore_namespaces": "a whole namespace, such as guestInventory; a pattern would match none",
     "key_attribute": 'NAMESPACE/KEY, or ""',
     "email": "one e-mail address",
     "certs_url": "an https:// URL",
@@ -47,7 +57,11 @@ _FORMS = {
 
 LabelKey = Annotated[str, StringConstraints(pattern=r"^\p{Ll}[\p{Ll}\p{Lo}0-9_-]{0,62}$")]
 LabelValue = Annotated[str, StringConstraints(pattern=r"^(\*|[\p{Ll}\p{Lo}0-9_-]{0,63})$")]
-ServiceAccount = Annotated[str, StringConstraints(to_lower=True, pattern=r"^(\*|\S+@\S+)$")]
+Project = Annotated[str, StringConstraints(pattern=f"^{PROJECT_PATTERN}$")]
+Namespace = Annotated[str, StringConstraints(pattern=r"^[\w-]+$")]
+ServiceAccount = Annotated[
+    str, StringConstraints(to_lower=True, pattern=r"^(\*|[\w.+-]+@[\w-]+(\.[\w-]+)+)$")
+]
 # Whoever serves these keys can make any caller, so plain HTTP is for an emulator on loopback.
 CertsUrl = Annotated[str, StringConstraints(pattern=r"^(https://\S+|http://127\.0\.0\.1:\d+/\S*)$")]
 
@@ -82,7 +96,7 @@ class Compute(Section):
 
 
 class Source(Section):
-    project: str = Field(pattern=f"^{PROJECT_PATTERN}$")
+    project: Project
     name: str = Field(
         default_factory=lambda given: given.get("project", ""),
         pattern=r"^[A-Za-z0-9][A-Za-z0-9._:-]{0,127}$",
@@ -93,15 +107,39 @@ class Source(Section):
     approve_within_seconds: float = Field(1800, ge=0)
     require_proof: bool = False
     key_attribute: str = Field("salt/minion-pub", pattern=r"^([\w-]+/[\w-]+)?$")
-    ignore_namespaces: tuple[str, ...] = ("guestInventory",)
+    ignore_namespaces: tuple[Namespace, ...] = ("guestInventory",)
 
     def selects(self, labels: Mapping[str, str]) -> bool:
         return labels_match(self.labels, labels)
 
-    def name_minion(self, zone: str, name: str, instance_id: str) -> str:
-        domain, _, project = self.project.rpartition(":")
-        project = f"{project}.{domain}" if domain else project
-        return self.minion_id.format(project=project, zone=zone, name=name, instance_id=instance_id)
+    @property
+    def project_in_ids(self) -> str:
+        return _as_in_dns(self.project)
+
+    def name_minion(
+        self, zone: str, name: str, instance_id: str, hostname: str | None = None
+    ) -> str:
+        """Whoever creates a VM chooses its hostname, so an unsafe one gives way to Google's."""
+        project = self.project_in_ids
+        fill = partial(
+            self.minion_id.format, project=project, zone=zone, name=name, instance_id=instance_id
+        )
+        if hostname and not _GOOGLES_NAME.fullmatch(hostname := hostname.lower()):
+            chosen = fill(hostname=hostname)
+            if re.fullmatch(MINION_ID_PATTERN, chosen):
+                return chosen
+        return fill(hostname=f"{name}.{zone}.c.{project}.internal")
+
+    @field_validator("service_accounts")
+    @classmethod
+    def _default_accounts_have_numbers(cls, accounts: tuple[str, ...]) -> tuple[str, ...]:
+        for account in accounts:
+            owner = account.removesuffix("-compute@developer.gserviceaccount.com")
+            if owner != account and not owner.isdigit():
+                raise ValueError(
+                    f"no VM runs as {account}: a default account starts with its project's number"
+                )
+        return accounts
 
     @field_validator("project")
     @classmethod
@@ -116,17 +154,61 @@ class Source(Section):
 
     @model_validator(mode="after")
     def _names_every_minion_safely(self) -> Self:
-        literal = re.sub(r"\{(name|zone|project|instance_id)\}", "", self.minion_id)
+        literal = re.sub(r"\{(name|zone|project|instance_id|hostname)\}", "", self.minion_id)
         if "{" in literal or "}" in literal:
-            raise ValueError("minion_id may only use {name}, {zone}, {project} and {instance_id}")
-        if "{name}" not in self.minion_id and "{instance_id}" not in self.minion_id:
-            raise ValueError("minion_id needs {name} or {instance_id}, or all VMs would share it")
+            raise ValueError(
+                "minion_id may only use {name}, {zone}, {project}, {instance_id} and {hostname}"
+            )
+        if not re.search(r"\{(name|instance_id|hostname)\}", self.minion_id):
+            raise ValueError(
+                "minion_id needs {name}, {instance_id} or {hostname}, or all VMs would share it"
+            )
         if not re.fullmatch(MINION_ID_PATTERN, self.name_minion("z" * 32, "n" * 63, "1" * 20)):
             raise ValueError(
                 "minion_id must start with a letter or digit, hold only those, dots, dashes and "
                 "underscores, and stay within 253 characters for the longest VM name"
             )
         return self
+
+
+def _as_in_dns(project: str) -> str:
+    """example.com:lab is lab.example.com in host names and service accounts."""
+    domain, _, project = project.rpartition(":")
+    return f"{project}.{domain}" if domain else project
+
+
+class _SourceEntry(Section):
+    """A `[[sources]]` entry as it is written. It stands for one source in each of its projects."""
+
+    model_config = ConfigDict(extra="allow")
+
+    project: Project | None = None
+    projects: tuple[Project, ...] | None = Field(None, min_length=1)
+    name: str = "{project}"
+    service_accounts: tuple[str, ...] = ()
+
+    @classmethod
+    def expand(cls, written: object) -> list[Source]:
+        if isinstance(written, Source):
+            return [written]
+        entry = cls.model_validate(written)
+        projects = entry.projects or ((entry.project,) if entry.project else ())
+        if not projects or (entry.project and entry.projects):
+            raise ValueError("give either project or projects")
+        if len(set(projects)) < len(projects):
+            raise ValueError("a project stands twice in projects")
+        if len(projects) > 1 and "{project}" not in entry.name:
+            raise ValueError("with several projects, name needs {project}, as in web-{project}")
+        return [entry._source_in(project) for project in projects]
+
+    def _source_in(self, project: str) -> Source:
+        name = self.name.replace("{project}", project)
+        accounts = [a.replace("{project}", _as_in_dns(project)) for a in self.service_accounts]
+        filled = {"project": project, "name": name, "service_accounts": accounts}
+        return Source.model_validate({**(self.model_extra or {}), **filled})
+
+
+_SOURCE_ENTRIES = TypeAdapter(list[Annotated[list[Source], PlainValidator(_SourceEntry.expand)]])
 
 
 class Webhooks(Section):
@@ -136,7 +218,7 @@ class Webhooks(Section):
 class Caller(Section):
     email: Annotated[str, StringConstraints(to_lower=True, pattern=r"^[^\s@*]+@[^\s@*]+$")]
     scope: Scope
-    projects: frozenset[str] | None = Field(None, min_length=1)
+    projects: frozenset[Project] | None = Field(None, min_length=1)
 
 
 class Google(Section):
@@ -176,6 +258,9 @@ class Settings(BaseSettings):
     def projects(self) -> list[str]:
         return list(dict.fromkeys(source.project for source in self.sources))
 
+    def differences(self, other: "Settings") -> list[str]:
+        return [name for name, value in self if value != getattr(other, name)]
+
     def source(self, name: str) -> Source | None:
         return next((source for source in self.sources if source.name == name), None)
 
@@ -183,12 +268,16 @@ class Settings(BaseSettings):
         """The first source that selects a VM."""
         return next((s for s in self.sources if s.project == project and s.selects(labels)), None)
 
+    @field_validator("sources", mode="before")
+    @classmethod
+    def _one_for_each_project(cls, entries: object) -> list[Source]:
+        return [source for entry in _SOURCE_ENTRIES.validate_python(entries) for source in entry]
+
     @field_validator("sources")
     @classmethod
     def _names_are_unique(cls, sources: tuple[Source, ...]) -> tuple[Source, ...]:
-        names = [source.name for source in sources]
-        for name in names:
-            if names.count(name) > 1:
+        for name, count in Counter(source.name for source in sources).items():
+            if count > 1:
                 raise ValueError(f"two are called {name!r}; give each its own name")
         return sources
 

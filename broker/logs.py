@@ -3,6 +3,9 @@
 import logging
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
 
 import structlog
 
@@ -61,3 +64,18 @@ def configure(level: int = logging.INFO) -> None:
         ],
         logger_factory=structlog.stdlib.LoggerFactory(),
     )
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For a trial run, whose lines would tell of things that did not happen."""
+
+    def drop(*_: object) -> NoReturn:
+        raise structlog.DropEvent
+
+    processors = structlog.get_config()["processors"]
+    structlog.configure([drop])
+    try:
+        yield
+    finally:
+        structlog.configure(processors)

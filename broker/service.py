@@ -5,16 +5,18 @@ import gc
 import os
 import resource
 import signal
+import ssl
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 
 import structlog
 import uvloop
 
-from broker import dashboard
+from broker import dashboard, systemd
 from broker.api import app, server
 from broker.config import Settings
 from broker.errors import CannotStart
@@ -36,11 +38,22 @@ STOP_SECONDS = 7
 log = structlog.get_logger()
 
 
-def serve(settings: Settings, on_ready: Callable[[str], None] = lambda url: None) -> None:
-    """Run as the whole process, until SIGTERM or SIGINT."""
+@dataclass(frozen=True, slots=True)
+class Reloads:
+    read_settings: Callable[[], Settings]
+    asked: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+def serve(
+    settings: Settings,
+    on_ready: Callable[[str], None] = lambda url: None,
+    read_settings: Callable[[], Settings] | None = None,
+) -> None:
+    """Run as the whole process, until SIGTERM or SIGINT. SIGHUP calls `read_settings`."""
 
     async def until_signalled() -> None:
         stop, loop = asyncio.Event(), asyncio.get_running_loop()
+        reloads = Reloads(read_settings) if read_settings else None
 
         def on_signal(*_: object) -> None:
             _exit_within(STOP_SECONDS)
@@ -50,7 +63,10 @@ def serve(settings: Settings, on_ready: Callable[[str], None] = lambda url: None
         # Not the loop's own handlers, which would sleep through a start that hangs.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, on_signal)
-        await run(settings, stop, on_ready)
+        if reloads:
+            loop.add_signal_handler(signal.SIGHUP, reloads.asked.set)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
+        await run(settings, stop, on_ready, reloads)
 
     # Each open wait is a socket.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -63,12 +79,13 @@ def serve(settings: Settings, on_ready: Callable[[str], None] = lambda url: None
     uvloop.run(until_signalled())
 
 
-async def run(settings: Settings, stop: asyncio.Event, on_ready: Callable[[str], None]) -> None:
-    if not settings.sources:
-        raise CannotStart(
-            "There is nothing to watch. Add [[sources]] to broker.toml, "
-            "or pass --project and --label."
-        )
+async def run(
+    settings: Settings,
+    stop: asyncio.Event,
+    on_ready: Callable[[str], None],
+    reloads: Reloads | None = None,
+) -> None:
+    _require_sources(settings)
     tls, compute = server.tls_context(settings), Compute(settings.compute)
     with (
         server.listen(settings) as listener,
@@ -82,11 +99,12 @@ async def run(settings: Settings, stop: asyncio.Event, on_ready: Callable[[str],
             app.serving(runtime, dashboard.install) as application,
             asyncio.TaskGroup() as tasks,
         ):
-            working = tasks.create_task(JobRunner(runtime, partial(_jobs, compute)).run())
             http = server.Server(application, settings, tls)
+            working = tasks.create_task(_work(runtime, http, compute, reloads))
             answering = tasks.create_task(http.serve([listener]))
             url = server.url_of(settings, listener)
             log.info("serving", url=url, database=database.backend.name)
+            systemd.report_ready()
             on_ready(url)
 
             await stop.wait()
@@ -95,6 +113,55 @@ async def run(settings: Settings, stop: asyncio.Event, on_ready: Callable[[str],
             http.should_exit = True
             working.cancel()
             await asyncio.wait([answering, working])
+
+
+async def _work(
+    runtime: Runtime, http: server.Server, compute: Compute, reloads: Reloads | None
+) -> None:
+    """Run the jobs, and start them anew when the settings change. Requests go on meanwhile."""
+    async with asyncio.TaskGroup() as tasks:
+        jobs = tasks.create_task(JobRunner(runtime, partial(_jobs, compute)).run())
+        while reloads and await reloads.asked.wait():
+            reloads.asked.clear()
+            old = runtime.settings
+            try:
+                new, tls, compute = await asyncio.to_thread(_prepare, reloads, old, compute)
+            except Exception as error:  # whatever is wrong with the files, serving must go on
+                log.error("settings not reloaded; the old ones stay in force", cause=str(error))
+                systemd.report_reload(f"Kept the old settings. {error}")
+                continue
+            if new != old:
+                # First, so that no job sees two sets of settings. Each hands over as at a stop.
+                jobs.cancel()
+                await asyncio.wait([jobs])
+                runtime.change_settings(new)
+                jobs = tasks.create_task(JobRunner(runtime, partial(_jobs, compute)).run())
+            http.configure(new, tls)
+            log.info("settings reloaded", changed=old.differences(new))
+            systemd.report_reload("Reloaded.")
+
+
+def _prepare(
+    reloads: Reloads, old: Settings, compute: Compute
+) -> tuple[Settings, ssl.SSLContext | None, Compute]:
+    """All that can fail in a reload, done before anything changes."""
+    new = reloads.read_settings()
+    _require_sources(new)
+    tls = server.tls_context(new)
+    fixed = [name for name in old.differences(new) if name in ("database", "host", "port")]
+    if bool(new.tls_cert) != bool(old.tls_cert):
+        fixed.append("whether TLS is on")
+    if fixed:
+        raise CannotStart(f"Only a restart can change {' and '.join(fixed)}.")
+    return new, tls, compute if new.compute == old.compute else Compute(new.compute)
+
+
+def _require_sources(settings: Settings) -> None:
+    if not settings.sources:
+        raise CannotStart(
+            "There is nothing to watch. Add [[sources]] to broker.toml, "
+            "or pass --project and --label."
+        )
 
 
 def _jobs(compute: Compute, db: Snapshot) -> Jobs:

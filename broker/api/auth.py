@@ -33,8 +33,14 @@ class Authenticator:
         self._principals: dict[str, Principal] = {}
         # However many unknown tokens come, one query at a time looks them up.
         self._lookups = Batcher(runtime.read, tokens.principals_of)
-        self._google = GoogleCallers(runtime.settings.google)
+        self._google_callers = GoogleCallers(runtime.settings.google)
         self._refusals = RefusalLog()
+
+    @property
+    def google(self) -> GoogleCallers:
+        if self._google_callers.settings is not self._runtime.settings.google:
+            self._google_callers = GoogleCallers(self._runtime.settings.google)
+        return self._google_callers
 
     def on_changes(self, changes: Changes) -> None:
         if changes.touch(Token):
@@ -60,7 +66,7 @@ class Authenticator:
         if not secret:
             return await self._by_browser(request)
         if _is_google_token(secret):
-            return await self._google.by_id_token(secret)
+            return await self.google.by_id_token(secret)
         who = await self.by_digest(tokens.digest(secret))
         if who is None:
             detail = (
@@ -77,7 +83,7 @@ class Authenticator:
         if token_digest and (who := await self.by_digest(token_digest)):
             return who
         if assertion:
-            return await self._google.by_iap_assertion(assertion)
+            return await self.google.by_iap_assertion(assertion)
         detail = "Send `Authorization: Bearer TOKEN`. `broker token create` makes a token."
         raise Problem(401, "unauthenticated", detail)
 
@@ -126,11 +132,13 @@ async def caller(request: Request, scope: Scope) -> Principal:
 
 
 async def still_allowed(request: Request) -> None:
-    """After a long hold. A Google token can't be revoked, and may expire in an hour's wait."""
+    """After a long hold. A Google token may expire meanwhile, so only its caller is checked."""
     secret = _bearer(request)
     by_proxy = IAP_HEADER in request.headers and SESSION_COOKIE not in request.cookies
     if not (_is_google_token(secret) if secret else by_proxy):
         await caller(request, Scope.READ)
+    elif who := Visit.of(request).who:
+        request.app.state.authenticator.google.require_unchanged(who)
 
 
 def _bearer(request: Request) -> str:

@@ -5,10 +5,11 @@ import socket
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
 from broker.api import connections
 from broker.config import Settings
@@ -24,7 +25,7 @@ class Server(uvicorn.Server):
         self, application: ASGIApp, settings: Settings, tls: ssl.SSLContext | None
     ) -> None:
         config = uvicorn.Config(
-            application,
+            self._answer,
             interface="asgi3",
             lifespan="off",
             ws="none",
@@ -34,13 +35,22 @@ class Server(uvicorn.Server):
             timeout_keep_alive=connections.IDLE_SECONDS,
             timeout_graceful_shutdown=GRACE_SECONDS,
             # By default uvicorn believes the forwarded headers of anything on loopback.
-            proxy_headers=bool(settings.trusted_proxies),
-            forwarded_allow_ips=[str(network) for network in settings.trusted_proxies],
+            proxy_headers=False,
         )
         super().__init__(config)
-        # For the connections to come.
-        self.tls = tls
+        self._application: Any = application  # uvicorn and Starlette type ASGI differently
         self._connections = connections.Connections()
+        self.configure(settings, tls)
+
+    def configure(self, settings: Settings, tls: ssl.SSLContext | None) -> None:
+        """For the connections and requests to come. Open connections keep their certificate."""
+        self.tls = tls
+        self._front = self._application
+        if proxies := [str(network) for network in settings.trusted_proxies]:
+            self._front = ProxyHeadersMiddleware(self._application, proxies)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._front(scope, receive, send)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         """It accepts by itself, so that a connection counts even before its TLS handshake."""

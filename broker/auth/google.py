@@ -20,6 +20,7 @@ REFETCH_SECONDS = 10
 
 class GoogleCallers:
     def __init__(self, settings: Google) -> None:
+        self.settings = settings
         self._callers = {caller.email: caller for caller in settings.callers}
         accounts = ("https://accounts.google.com", "accounts.google.com")
         self._accounts = _Issuer(accounts, settings.certs_url, settings.audience)
@@ -34,6 +35,11 @@ class GoogleCallers:
 
     async def by_iap_assertion(self, assertion: str) -> Principal:
         return self._principal(await self._proxy.verify(assertion))
+
+    def require_unchanged(self, who: Principal) -> None:
+        if self._principal({"email": who.name}) != who:
+            detail = f"The access of {who.name} changed while this request was held. Send it again."
+            raise Problem(403, "forbidden", detail)
 
     def _principal(self, claims: dict[str, Any]) -> Principal:
         email = str(claims.get("email")).lower()

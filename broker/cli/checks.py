@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from broker.api import server
-from broker.cli import db, terminal
+from broker.cli import db, effects, terminal
+from broker.cli.effects import Effect
 from broker.config import Settings, Source
 from broker.errors import CannotStart, Problem
 from broker.instances import why
@@ -28,7 +29,9 @@ class Finding(NamedTuple):
 
 
 async def examine(settings: Settings) -> list[Finding]:
-    findings = [*_settings(settings), _database(settings)]
+    stored = _database(settings)
+    findings = [*_settings(settings), stored]
+    listed: list[Facts] = []
     try:
         compute = Compute(settings.compute)
     except CannotStart as error:
@@ -37,10 +40,12 @@ async def examine(settings: Settings) -> list[Finding]:
     findings.append(Finding("ok", "credentials", found))
 
     async def of(source: Source) -> list[Finding]:
-        return [finding async for finding in _source(compute, settings, source)]
+        return [finding async for finding in _source(compute, settings, source, listed)]
 
     for some in await asyncio.gather(*map(of, settings.sources)):
         findings += some
+    if stored.state == "ok" and not db.missing_file(settings):
+        findings += _effects(settings, listed)
     return findings
 
 
@@ -78,7 +83,22 @@ def _database(settings: Settings) -> Finding:
         return Finding("fault", "database", str(error))
 
 
-async def _source(compute: Compute, settings: Settings, source: Source) -> AsyncIterator[Finding]:
+def _effects(settings: Settings, listed: list[Facts]) -> Iterator[Finding]:
+    with Database(settings) as database:
+        found = effects.preview(database, listed)
+    for effect, names in found.items():
+        vms = f"{terminal.count(len(names), 'VM')} ({_some(names)})"
+        yield Finding(
+            "ok" if effect is Effect.SELECTED else "warning", "changes", effect.format(vms)
+        )
+    if not found:
+        yield Finding("ok", "changes", "These settings would change no stored VM or key.")
+
+
+async def _source(
+    compute: Compute, settings: Settings, source: Source, listed: list[Facts]
+) -> AsyncIterator[Finding]:
+    """Adds the VMs that it finds to `listed`."""
     try:
         vms, unreachable, whole = await _list(compute, source)
         # The permissions are the project's, so any VM will do to try them.
@@ -86,6 +106,7 @@ async def _source(compute: Compute, settings: Settings, source: Source) -> Async
     except ComputeError as error:
         yield Finding("fault", source.name, error.fault.detail)
         return
+    listed += vms
     yield Finding("ok", source.name, "compute.instances.list works.")
     if unreachable:
         zones = ", ".join(sorted(unreachable))
@@ -142,7 +163,13 @@ def _vms(source: Source, vms: list[Facts], whole: bool) -> Iterator[Finding]:
     if more := len(off[MAX_NAMED:]):
         detail = f"So have {more:,} more: `broker instances --stage attributes_disabled` lists all."
         yield Finding("fault", source.name, detail)
-    if unset := [vm for vm in vms if vm.attributes_enabled is None]:
+    if off:
+        detail = (
+            "If Compute refuses that metadata, exempt the project from the organisation policy "
+            "compute.managed.disableGuestAttributesAccess."
+        )
+        yield Finding("warning", source.name, detail)
+    if unset := [vm.name for vm in vms if vm.attributes_enabled is None]:
         yield Finding(
             "warning",
             source.name,
@@ -151,7 +178,7 @@ def _vms(source: Source, vms: list[Facts], whole: bool) -> Iterator[Finding]:
             "--metadata enable-guest-attributes=TRUE",
         )
     accounts = source.service_accounts
-    others = [vm for vm in vms if vm.service_account not in accounts]
+    others = [vm.name for vm in vms if vm.service_account not in accounts]
     if others and source.key_attribute and accounts and "*" not in accounts:
         yield Finding(
             "warning",
@@ -161,6 +188,6 @@ def _vms(source: Source, vms: list[Facts], whole: bool) -> Iterator[Finding]:
         )
 
 
-def _some(vms: list[Facts]) -> str:
-    more = f" and {len(vms) - 3:,} more" if len(vms) > 3 else ""
-    return ", ".join(vm.name for vm in vms[:3]) + more
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+    return ", ".join(names[:3]) + more

@@ -31,11 +31,13 @@ def doctor(
 ) -> None:
     """Check the settings, database, credentials, permissions and VMs.
 
-    Run it where the broker runs, and as its user. It says how to fix each fault.
+    Run it where the broker runs, and as its user. It says how to fix each fault, and what
+    these settings would do to the VMs and keys that the broker has stored.
 
     \b
     Examples:
       broker doctor
+      broker doctor --config new.toml
       broker doctor --project acme-prod --label salt=minion --report
     """
     settings = serve.load_settings(config, projects, labels, accounts)

@@ -1,6 +1,7 @@
 """The two servers: the broker, and the emulator."""
 
 import signal
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -40,7 +41,7 @@ def serve(
     accounts: tuple[str, ...],
     **address: object,
 ) -> None:
-    """Run the service, until SIGTERM or Ctrl-C.
+    """Run the service, until SIGTERM or Ctrl-C. SIGHUP reloads its settings and certificate.
 
     \b
     Examples:
@@ -48,12 +49,15 @@ def serve(
       broker serve --project acme-prod --label salt=minion \\
           --service-account minion@acme-prod.iam.gserviceaccount.com
     """
-    settings = load_settings(config, projects, labels, accounts, **address)
+    # Held back until the service can act on it. By default it would end the process.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    read_settings = partial(load_settings, config, projects, labels, accounts, **address)
+    settings = read_settings()
 
     from broker import logs, service
 
     logs.configure()
-    service.serve(settings)
+    service.serve(settings, read_settings=read_settings)
 
 
 def load_settings(

@@ -10,6 +10,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 import structlog
 
+from broker.config import Settings
 from broker.errors import Unavailable
 from broker.runtime import changes
 from broker.runtime.changes import Changes
@@ -34,7 +35,6 @@ log = structlog.get_logger()
 class Runtime:
     def __init__(self, database: Database) -> None:
         self.database = database
-        self.settings = database.settings
         self.revision = 0
         # Of the last change that this process has seen.
         self.serial: int | None = None
@@ -64,6 +64,15 @@ class Runtime:
         with suppress(Unavailable):
             await self.catch_up()
         return result
+
+    @property
+    def settings(self) -> Settings:
+        """They can change while the broker runs, so only a leased job may keep a copy."""
+        return self.database.settings
+
+    def change_settings(self, settings: Settings) -> None:
+        self.database.settings = settings
+        self._wake_all()
 
     @property
     def is_fresh(self) -> bool:
@@ -102,7 +111,7 @@ class Runtime:
         """Wakes all who wait, so that they can answer before their connections close."""
         self.stopping = True
         self._advanced.set()
-        self._spread(Changes(self.serial or 0, self.revision, everything=True))
+        self._wake_all()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -145,6 +154,10 @@ class Runtime:
             return work.result()
         finally:
             work.cancel()
+
+    def _wake_all(self) -> None:
+        for listener in tuple(self._listeners):
+            listener(Changes(self.serial or 0, self.revision, everything=True))
 
     def _spread(self, latest: Changes) -> None:
         if latest.revision != self.revision:

@@ -30,7 +30,9 @@ def copy(source: Database, target: Database) -> dict[str, int]:
         return copy_snapshot(source, target, moving=True)
 
 
-def copy_snapshot(source: Database, target: Database, *, moving: bool = False) -> dict[str, int]:
+def copy_snapshot(
+    source: Database, target: Database, *, moving: bool = False, without: Sequence[str] = ()
+) -> dict[str, int]:
     """All or nothing: the target commits only once it reads back what the source gave."""
     try:
         with source.read() as db, target.write() as tx:
@@ -40,7 +42,8 @@ def copy_snapshot(source: Database, target: Database, *, moving: bool = False) -
                     f"The database {target.backend.name} is not empty. Copy into a new one."
                 )
             writer.execute(delete(Head))
-            rows = {t.name: _copy_table(t, reader, writer) for t in metadata.sorted_tables}
+            tables = [table for table in metadata.sorted_tables if table.name not in without]
+            rows = {table.name: _copy_table(table, reader, writer) for table in tables}
             takes_over = moving and not source.is_copy(db)
             home = target.backend.identity(writer) if takes_over else restores.NOWHERE
             restores.set_home(writer, home)

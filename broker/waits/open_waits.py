@@ -42,17 +42,20 @@ class OpenWaits:
         return len(self._open)
 
     async def wait(self, who: Principal, request: WaitRequest) -> Ready:
-        visibility.require_project(self._runtime.settings, who, request.project)
-        request.require_stored(self._runtime.settings)
+        self._require_watched(who, request)
         if request.gate and await gates.has_passed(self._runtime, request):
-            return await self._hold(request.model_copy(update={"count": 0}))
-        ready = await self._hold(request)
+            return await self._hold(who, request.model_copy(update={"count": 0}))
+        ready = await self._hold(who, request)
         # An answer from memory may count deleted VMs, so it passes no gate.
         if request.gate and request.timeout:
             await self._runtime.write(gates.record, request)
         return ready
 
-    async def _hold(self, request: WaitRequest) -> Ready:
+    def _require_watched(self, who: Principal, request: WaitRequest) -> None:
+        visibility.require_project(self._runtime.settings, who, request.project)
+        request.require_stored(self._runtime.settings)
+
+    async def _hold(self, who: Principal, request: WaitRequest) -> Ready:
         seconds = request.timeout
         if request.until:
             seconds = min(seconds, (request.until - self._runtime.database.clock()).total_seconds())
@@ -60,6 +63,7 @@ class OpenWaits:
         confirm_by = max(deadline, time.monotonic() + min(request.timeout, CONFIRM_SECONDS))
         with self._opened(request) as wait:
             while not self._runtime.stopping:
+                self._require_watched(who, request)  # the settings may have been reloaded
                 outcome = await self._step(wait, deadline, confirm_by)
                 if not isinstance(outcome, float):
                     return outcome

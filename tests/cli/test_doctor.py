@@ -1,10 +1,13 @@
 """`doctor`, and its report on how Compute behaves."""
 
+import json
+import subprocess
+
 import pytest
 
 from broker.cli.failures import Exit
 from broker.emulator import SWITCHES
-from tests.support.broker import LABELS, PROJECT, ZONE
+from tests.support.broker import COMMAND, KEY, LABELS, PROJECT, ZONE, eventually, new_key
 
 SOURCE = ["--project", PROJECT, "--label", "salt=minion"]
 
@@ -98,3 +101,54 @@ def test_the_report_shows_a_refused_mask_or_filter(report, cloud):
     seen = report()
     assert seen["brief_listing"]["seen"] == "failed: invalid_request"
     assert seen["read_everything"]["seen"] == "not seen"
+
+
+def test_it_says_what_new_settings_would_do_and_the_broker_then_does_it(
+    cli, start_broker, boot, database_url, monkeypatch
+):
+    def changes(**source):
+        monkeypatch.setenv("BROKER_SOURCES", json.dumps([strict | source]))
+        findings = cli("doctor", "--json").json()["findings"]
+        return [f["detail"].partition(". ")[0] for f in findings if f["subject"] == "changes"]
+
+    def publish(name, account, **labels):
+        spec = {"service_account": account, "attributes": {KEY: new_key()}}
+        return boot(name, labels=LABELS | labels, **spec)
+
+    strict = {"project": PROJECT, "labels": LABELS, "service_accounts": ["a@example.com"]}
+    broker = start_broker(sources=[strict])
+    web, db = publish("web", "a@example.com"), publish("db", "b@example.com", role="db")
+    boot("plain", labels={"role": "db"})
+    broker.await_key(web, "approved")
+    broker.await_key(db, "held")
+    monkeypatch.setenv("BROKER_DATABASE", database_url)
+    monkeypatch.setenv("BROKER_COMPUTE", json.dumps(broker.settings["compute"]))
+    keys = broker.keys()
+
+    assert changes() == ["These settings would change no stored VM or key."]
+    assert changes(service_accounts=[], minion_id="{name}") == [
+        "Would flag the approved keys of 1 VM (web), which their source's rules would not approve",
+        "Would change the minion id of 1 VM (db)",
+    ]
+    new = {"labels": {"role": "db"}, "service_accounts": ["*"]}
+    assert changes(**new) == [
+        "Would deselect 1 VM (web)",
+        "Would leave the approved keys of 1 VM (web) outside their source",
+        "Would approve the keys of 1 VM (db).",
+        "Would start to watch 1 VM (plain).",
+    ]
+    assert broker.keys() == keys
+
+    broker.restart()  # the variable overrides its own sources
+    broker.await_key(db, "approved")
+    eventually(lambda: changes(**new) == ["These settings would change no stored VM or key."])
+
+
+def test_a_brokers_vm_without_a_service_account_is_told_so(boot, tmp_path):
+    home = boot("broker", service_account=None).metadata_host
+    variables = dict.fromkeys(["GCE_METADATA_HOST", "GCE_METADATA_IP"], home)
+    variables |= {"HOME": str(tmp_path), "BROKER_COMPUTE__ENDPOINT": "https://127.0.0.1:9"}
+    done = subprocess.run(
+        [COMMAND, "doctor", *SOURCE], cwd=tmp_path, env=variables, capture_output=True, text=True
+    )
+    assert "The broker's VM has no service account. Stop it and attach one" in done.stdout

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from broker.config import Source
 from tests.support.broker import COMMAND
 from tests.support.guest import SCRIPT, Guest, in_both_shells
 from tests.support.tools import tool
@@ -37,6 +38,15 @@ def test_the_minion_id_follows_the_template(new_guest, project, template, expect
     guest = new_guest(project, salt_master="salt", minion_id=template)
     guest.boot()
     assert guest.config["id"] == expected.format(vm=guest.vm)
+
+
+@pytest.mark.parametrize("hostname", [None, "Web.example.com", "db.z.c.other.internal", "a&/b.com"])
+@in_both_shells
+def test_a_hostname_gives_the_id_that_the_broker_expects(new_guest, hostname):
+    guest = new_guest(vm={"hostname": hostname}, salt_master="salt", minion_id="{hostname}")
+    guest.boot()
+    vm, source = guest.vm, Source(project="acme-prod", labels={"a": "b"}, minion_id="{hostname}")
+    assert guest.config["id"] == source.name_minion(vm.zone, vm.name, vm.instance_id, hostname)
 
 
 @in_both_shells
@@ -73,7 +83,7 @@ def test_the_instance_overrides_the_project(cloud, new_guest):
         ("salt_master_finger", "ab:cd"),
         ("salt_highstate", "yes please"),
         ("key_attribute", "../../id"),
-        ("minion_id", "{hostname}"),
+        ("minion_id", "{host}"),
         ("minion_id", "web\nweb"),
         ("minion_id", "$(echo web)"),
     ],

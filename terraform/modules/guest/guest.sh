@@ -447,7 +447,13 @@ id_from_template() {
   zone=$(fact instance/zone)
   project=$(fact project/project-id)
   case $project in *:*) project=${project#*:}.${project%%:*} ;; esac
-  printf '%s\n' "$template" | sed -e "s/{name}/$name/g" -e "s/{zone}/${zone##*/}/g" \
+  host=''
+  case $template in *'{hostname}'*) host=$(fact instance/hostname | tr '[:upper:]' '[:lower:]') ;; esac
+  # As in the broker, only a custom hostname counts, and only a safe one.
+  case $host in '' | *.c.*.internal | *.c.*.internal. | [!a-z0-9]* | *[!a-z0-9._-]*)
+    host="$name.${zone##*/}.c.$project.internal" ;;
+  esac
+  printf '%s\n' "$template" | sed -e "s/{hostname}/$host/g" -e "s/{name}/$name/g" -e "s/{zone}/${zone##*/}/g" \
     -e "s/{project}/$project/g" -e "s/{instance_id}/$instance_id/g"
 }
 
@@ -523,7 +529,7 @@ configure_minion() {
   minion_id=$(choose_id)
   matches "$minion_id" '[A-Za-z0-9][A-Za-z0-9._-]{0,252}' ||
     fail "'$minion_id' can't be a minion id. Use letters, digits, dots, dashes and underscores," \
-      "and in bootstrap-minion-id also {name}, {zone}, {project} and {instance_id}"
+      "and in bootstrap-minion-id also {name}, {zone}, {project}, {instance_id} and {hostname}"
 
   changed=''
   if [ "$origin" = foreign ] || [ "$option" = --rotate ] || [ ! -s "$pki/minion.pem" ]; then

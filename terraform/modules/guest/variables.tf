@@ -49,8 +49,8 @@ variable "salt" {
     error_message = "The master_finger is 32 pairs of hex digits, joined by colons. docs/salt.md shows how to get it."
   }
   validation {
-    condition     = try(var.salt.minion_id, null) == null || can(regex("^[[:alnum:]][\\w.-]*$", replace(var.salt.minion_id, "/\\{(name|zone|project|instance_id)\\}/", "x")))
-    error_message = "The minion_id may hold letters, digits, dots, dashes, underscores, {name}, {zone}, {project} and {instance_id}."
+    condition     = try(var.salt.minion_id, null) == null || can(regex("^[[:alnum:]][\\w.-]*$", replace(var.salt.minion_id, "/\\{(name|zone|project|instance_id|hostname)\\}/", "x")))
+    error_message = "The minion_id may hold letters, digits, dots, dashes, underscores, {name}, {zone}, {project}, {instance_id} and {hostname}."
   }
   validation {
     condition     = try(var.salt.key_attribute, null) == null || can(regex("^[\\w-]+/[\\w-]+$", var.salt.key_attribute))
