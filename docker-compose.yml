@@ -19,10 +19,17 @@ services:
       BROKER_DATABASE: postgresql://broker@postgres/broker
       # Apart from the URL, so that it needs no escaping.
       PGPASSWORD: &password ${POSTGRES_PASSWORD:?put a long random one in .env}
+      # Empty on Compute Engine, where the VM's service account is used.
+      GOOGLE_APPLICATION_CREDENTIALS: ${GOOGLE_CREDENTIALS_FILE:+/etc/google-credentials.json}
     volumes:
       - type: bind
         source: ./broker.toml
         target: /var/lib/broker/broker.toml
+        read_only: true
+        bind: {create_host_path: false}
+      - type: bind
+        source: ${GOOGLE_CREDENTIALS_FILE:-/dev/null}
+        target: /etc/google-credentials.json
         read_only: true
         bind: {create_host_path: false}
     # Tokens would cross the network in the clear, so widen this only once TLS is on.

@@ -12,6 +12,7 @@ import pytest
 
 from tests.cli.shell import WITH_BROKER_ON_PATH, background, on_terminal
 from tests.support.broker import KEY, PROJECT, QUICK, STATUS, Broker, free_port, new_key
+from tests.support.host import first_path
 
 ROOT = Path(__file__).parents[2]
 WITH_TESTS_OF_THEIR_OWN = {"incidents.md", "cli.md", "emulator.md", "guest-script.md"}
@@ -20,8 +21,8 @@ RUN = r"(export )?(BROKER_\w+=|broker |curl |grep |mkdir )|(sudo|docker compose 
 NOT_RUN = {
     r"make ": "it starts these tests, or the demo that tests/cli runs",
     r"python3 -m venv |\S*pip install ": "tests/cli/test_installed.py installs the package",
-    r"(\w+=\w+ )?docker |\(umask .* > \.env\)": "needs Docker; tests/deploy checks its files",
-    r"useradd |install |systemctl ": "changes the host; tests/deploy checks the unit",
+    r"(\w+=\w+ )?docker |\(umask .* > \.env\)": "needs Docker; tests/boots runs the image",
+    r"deploy/install|install |systemctl ": "changes the host; tests/boots runs it on a booted one",
     r"salt(-call|-key)? ": "Salt's own; tests/salt has real masters and minions",
     r"rm -rf /etc/salt/": "deletes the host's files",
 }
@@ -36,7 +37,8 @@ service_accounts = ["*"]
 
 
 def commands_in(page):
-    blocks = re.findall(r"(?s)```(sh|bash|shell|console)\n(.*?)```", page.read_text())
+    text = page.read_text().replace(first_path("sh"), "")  # tests/boots runs that on a booted host
+    blocks = re.findall(r"(?s)```(sh|bash|shell|console)\n(.*?)```", text)
     return [
         command
         for language, block in blocks
@@ -124,7 +126,6 @@ def test_a_pages_commands_work(page, host, cloud, boot, start_broker, request, m
         r"backup\.db": f"$(ls {host}/var/backups/*.db)",
         r"76:ca:13:…": lambda _: rotate(),
         r"^docker compose exec broker ": lambda _: f"BROKER_DATABASE={new_database()} ",
-        r"^sudo -u broker /opt/broker/bin/": "",
     }
     with ExitStack() as serving:
         for line in TO_RUN[page]:

@@ -114,12 +114,14 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def do_POST(self):
-        receiver, size = self.server.receiver, int(self.headers["content-length"])
+        receiver, size = self.server.receiver, int(self.headers["content-length"] or 0)
         if len(body := self.rfile.read(size)) == size:  # else the broker died halfway
             reply = receiver.replies.popleft() if receiver.replies else receiver.otherwise
             headers = {name.lower(): value for name, value in self.headers.items()}
             receiver.deliveries.append(Delivery(self.path, headers, body, time.time()))
             reply(self)
+
+    do_GET = do_POST  # noqa: N815
 
     def log_message(self, *_):
         pass
