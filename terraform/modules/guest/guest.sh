@@ -763,9 +763,18 @@ clear_stale_failure() {
   esac
 }
 
+# In turn: logind waits for programs that delay it, systemd stops its units, and then hands over.
+is_shutting_down() {
+  [ -z "$ROOT" ] || return 1
+  busctl get-property org.freedesktop.login1 /org/freedesktop/login1 \
+    org.freedesktop.login1.Manager PreparingForShutdown | grep -q true ||
+    [ "$(systemctl is-system-running)" = stopping ] ||
+    grep -q systemd-shutdow /proc/1/comm
+}
+
 report() {
   # A start-up script may reboot the VM in mid-work. The next boot reports how that ends.
-  [ -z "$failure" ] || [ "$(systemctl is-system-running 2>/dev/null)" != stopping ] || return 0
+  [ -z "$failure" ] || ! is_shutting_down 2>/dev/null || return 0
   # `ready` says that bootstrap finished once, so a later boot's trouble is published beside it.
   if [ ! -e "$work/was-ready" ] || [ -n "$minion_failed" ]; then
     status=${failure:+failed: $failure}
