@@ -20,7 +20,7 @@ from sqlalchemy.orm import selectinload
 from broker import pem
 from broker.config import Settings, Source
 from broker.emulator import Control
-from broker.instances import observations, source_health, why
+from broker.instances import observations, source_health, stages
 from broker.instances.facts import Facts
 from broker.instances.observations import Observation
 from broker.keys import trust
@@ -107,7 +107,7 @@ def _store(tx: Transaction, source: Source, found: list[Facts], published: dict)
         if key := keys.get(vm.ref):
             decisions.apply(vm, trust.publish(decisions.case(vm, key.digest), key, 0))
         else:
-            why.restage(tx, vm)
+            stages.restage(tx, vm)
     tx.log_entries.clear()  # they would be printed among the results
     if attributes:
         tx.session.execute(insert(Attribute), attributes)

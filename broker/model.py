@@ -7,6 +7,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 STATUS_ATTRIBUTE = "bootstrap/status"
+ERROR_ATTRIBUTE = "bootstrap/error"
 MINION_ID_ATTRIBUTE = "salt/minion-id"
 
 RUNNING = "RUNNING"

@@ -5,12 +5,14 @@ Run `python -m scripts.screenshot`. The picture is set in Inter where Chromium h
 
 import os
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from broker.auth import sessions
+from broker.cli.demo import play_master
 from broker.emulator import Control, Emulator, demo
 from tests.support.broker import Broker, eventually
 from tests.support.browser import chromium
@@ -33,10 +35,8 @@ def busy_broker() -> Iterator[tuple[Broker, Control]]:
             compute={"endpoint": cloud.url, **demo.COMPUTE},
         ) as broker,
     ):
+        threading.Thread(target=play_master, args=[broker.url, broker.token], daemon=True).start()
         eventually(lambda: len(broker.keys(state="held")) == HELD_KEYS or time.sleep(1), 120)
-        # Stands in for a master that has installed every approved key.
-        report = {"revision": broker.get("/v1/keys")["revision"], "salt_version": "3008"}
-        broker.http.put("/v1/masters/salt-1", json=report).raise_for_status()
         yield broker, cloud
 
 

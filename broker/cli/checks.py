@@ -11,7 +11,7 @@ from broker.cli import db, effects, terminal
 from broker.cli.effects import Effect
 from broker.config import Settings, Source
 from broker.errors import CannotStart, Problem
-from broker.instances import why
+from broker.instances import fixes
 from broker.instances.facts import Facts
 from broker.model import RUNNING, STATUS_ATTRIBUTE
 from broker.pollers.compute import Compute, ComputeError, NoSuchInstance, Oversized
@@ -158,7 +158,7 @@ def _vms(source: Source, vms: list[Facts], whole: bool) -> Iterator[Finding]:
 
     off = [vm for vm in vms if vm.attributes_enabled is False]
     for vm in off[:MAX_NAMED]:
-        fix = why.enable_attributes_command(vm.project, vm.zone, vm.name)
+        fix = fixes.enable_attributes(vm)
         yield Finding("fault", source.name, f"{vm.name} has guest attributes off. Run: {fix}")
     if more := len(off[MAX_NAMED:]):
         detail = f"So have {more:,} more: `broker instances --stage attributes_disabled` lists all."

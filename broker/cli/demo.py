@@ -8,9 +8,10 @@ import socket
 import sys
 import threading
 from contextlib import ExitStack, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -67,7 +68,7 @@ Watch VMs come and go:
 
   broker events --follow
 
-No Salt runs here: "{MASTER}" only reports that it has installed each approved key.
+No Salt runs here: "{MASTER}" makes up a join and a highstate for each approved key.
 Ctrl-C stops the demo, and nothing is kept."""
 
 
@@ -109,7 +110,7 @@ def demo(host: str, port: int | None) -> None:
 
         def on_ready(url: str) -> None:
             url = url.replace("//0.0.0.0:", "//127.0.0.1:")
-            threading.Thread(target=_play_master, args=[url, token], daemon=True).start()
+            threading.Thread(target=play_master, args=[url, token], daemon=True).start()
             threading.Thread(target=_greet, args=[url, token, link, cloud], daemon=True).start()
 
         service.serve(settings, on_ready)
@@ -139,17 +140,34 @@ def _api(url: str, token: str) -> "httpx.Client":
     return httpx.Client(base_url=f"{url}/v1", headers=headers, timeout=90, trust_env=False)
 
 
-def _play_master(url: str, token: str) -> None:
-    """Without a master's report, no VM would get past the stage `not_installed`."""
+def play_master(url: str, token: str) -> None:
+    """Without a master's reports, no VM would get past the stage `not_installed`."""
     import httpx
 
+    from broker.salt.engine.common import VERSION
+
     wanted = {"wait": 20, "types": [EventType.KEY_APPROVED, EventType.KEY_REVOKED]}
-    revision = 0
+    report = {"revision": 0, "salt_version": "emulated", "engine_version": VERSION}
+    events: list[dict[str, Any]] = []
     with _api(url, token) as api, suppress(httpx.HTTPError):  # the demo is stopping
         while True:
-            api.put(f"/masters/{MASTER}", json={"revision": revision, "salt_version": "emulated"})
-            feed = api.get("/events", params={"after": revision, **wanted})  # type: ignore[dict-item]
-            revision = feed.raise_for_status().json()["revision"]
+            api.put(f"/masters/{MASTER}", json=report)
+            if joins := [_joined(e["data"]) for e in events if e["type"] == EventType.KEY_APPROVED]:
+                api.post(f"/masters/{MASTER}/minions", json={"minions": joins})
+            feed = api.get("/events", params={"after": report["revision"], **wanted})  # type: ignore[dict-item]
+            batch = feed.raise_for_status().json()
+            report["revision"], events = batch["revision"], batch["events"]
+
+
+def _joined(key: dict[str, Any]) -> dict[str, Any]:
+    from broker.emulator import demo
+
+    now = datetime.now(UTC)
+    failed = ["nginx-config"] if key["name"] == demo.HIGHSTATE_FAILS.name else []
+    counts = {"succeeded": 42, "changed": 17, "failed": len(failed), "failed_states": failed}
+    highstate = {"jid": f"{now:%Y%m%d%H%M%S%f}", "at": now.isoformat(), "ok": not failed, **counts}
+    minion = {field: key[field] for field in ("project", "zone", "instance_id", "fingerprint")}
+    return {**minion, "joined_at": now.isoformat(), "highstates": [highstate]}
 
 
 def _greet(url: str, token: str, link: str, cloud: "Control") -> None:

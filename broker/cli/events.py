@@ -103,14 +103,17 @@ def _outlast_restarts(client: Client, query: Record) -> Record:
 
 def _summary(event: Record) -> str:
     data = event["data"]
-    words = [naming.address(data) if "zone" in data else data.get("source", data["project"])]
+    words = [naming.address(data) if "instance_id" in data else data.get("source", data["project"])]
     match event["type"].partition(".")[0]:
         case "instance":
             words.append(data.get("status", ""))
         case "attribute":
             words.append(f"{data['namespace']}/{data['key']}")
         case "key":
-            words += [*data["reasons"], data["revoked_because"]]
+            revoked = event["type"] == EventType.KEY_REVOKED
+            words += [*data["reasons"], data["revoked_because"] if revoked else ""]
+        case "zone":
+            words += [data["zone"], data["detail"]]
         case "source":
             words += [fault["detail"] for fault in data["faults"]]
         case "token":

@@ -3,7 +3,7 @@
 import click
 
 from broker.cli import naming, options, terminal
-from broker.cli.client import Client, Record, segment
+from broker.cli.client import Client, Record
 from broker.cli.failures import Exit, Failure
 from broker.cli.terminal import State
 from broker.errors import Problem
@@ -80,17 +80,17 @@ def get(vm: str, attribute: str | None, as_json: bool) -> None:
 def why(vm: str, as_json: bool) -> None:
     """Say what keeps a VM from being ready, and how to fix it.
 
+    VM is a name, a minion id, an IPv4 address or PROJECT/ZONE/NAME.
+
     \b
     Examples:
       broker why web-1
       broker why web-1.europe-west1-c.c.acme-prod.internal
     """
-    if parts := naming.split(vm):
-        chain = Client().get(f"/instances/{'/'.join(map(segment, parts))}/why")
-    else:
-        chain = Client().get("/why", name=vm.strip())
-        if not chain["instance"] and vm != vm.lower():  # only a minion id can have capitals
-            chain = Client().get("/why", name=vm.strip().lower())
+    parts = naming.split(vm)
+    chain = Client().get("/why", name="/".join(parts) if parts else vm.strip())
+    if not chain["instance"] and vm != vm.lower():  # only a minion id can have capitals
+        chain = Client().get("/why", name=vm.strip().lower())
     if as_json:
         terminal.show_json(chain)
         return
@@ -101,7 +101,7 @@ def why(vm: str, as_json: bool) -> None:
     broken = next((link for link in chain["links"] if not link["ok"]), None)
     rows = [
         [
-            State("ok" if link["ok"] else "broken" if link is broken else "-"),
+            State(_mark(link, is_first=link is broken, failed=chain["stage"] == Stage.FAILED)),
             link["name"].replace("_", " "),
             link["detail"],
         ]
@@ -130,7 +130,19 @@ def refresh(vm: str) -> None:
         parts = naming.address(naming.find(client, vm)).split("/")
     project, zone, name = parts
     client.post("/refresh", project=project, zone=zone, name=name)
-    terminal.note(f"{project}/{zone}/{name} will be read shortly.")
+    address = f"{project}/{zone}/{name}"
+    if client.get("/why", name=address)["stage"] == Stage.NOT_SELECTED:
+        terminal.note(f"{address} will be looked up, and read only if a source selects it by now.")
+    else:
+        terminal.note(f"{address} will be read shortly.")
+
+
+def _mark(link: Record, *, is_first: bool, failed: bool) -> str:
+    if link["ok"]:
+        return "ok" if link.get("confirmed", True) else "unknown"
+    if failed and link["name"] == "ready":
+        return "failed"
+    return "broken" if is_first else "-"
 
 
 def _published(vm: Record, attribute: str) -> str | dict[str, str]:

@@ -48,7 +48,7 @@ def sources(context: click.Context, as_json: bool) -> None:
                 f"checks for deleted VMs are {source['deletion_check_lag_seconds']:.0f} s late."
             )
         if zones := source["unreachable_zones"]:
-            terminal.say(f"{source['name']}: Compute can't reach {', '.join(zones)}.")
+            terminal.say(f"{source['name']}: calls to Compute fail in {', '.join(zones)}.")
 
 
 @sources.command()

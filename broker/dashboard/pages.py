@@ -1,21 +1,24 @@
 """What all pages share: rendering, security headers, and errors shown as pages."""
 
 import re
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from contextlib import contextmanager
 from http import HTTPStatus
 from typing import Annotated, Any, TypeVar
-from urllib.parse import quote, unquote, urlencode
+from urllib.parse import quote, unquote, urlencode, urlsplit
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Depends, Form, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, RedirectResponse
-from pydantic import BaseModel, ValidationError
+from pydantic import AfterValidator, BaseModel, ValidationError
 
 from broker.api import auth
+from broker.dashboard import sent_forms
 from broker.dashboard.templating import TEMPLATES
 from broker.errors import Problem
 from broker.instances import counts
 from broker.model import Principal, Scope
+from broker.runtime import queries
 from broker.runtime.runtime import Runtime
 from broker.ssh import hosts
 
@@ -46,6 +49,9 @@ class PageRequest:
         query = self.request.query_params
         return parse(model, {name: query[name] for name in model.model_fields if name in query})
 
+    def go_back(self, toast: str) -> Response:
+        return go_to(_came_from(self.request), toast)
+
     async def show(self, template: str, status: int = 200, /, **values: object) -> Response:
         held = await self.runtime.read(counts.held_keys, self.who)
         changed = await self.runtime.read(hosts.count_changed, self.who)
@@ -58,14 +64,15 @@ class PageRequest:
             "may_approve": self.who.scope.includes(Scope.APPROVE),
             "is_admin": self.who.scope.includes(Scope.ADMIN),
             "has_session": auth.SESSION_COOKIE in self.request.cookies,
+            "live": self.request.method == "GET",
         }
-        return render(self.request, template, status, **frame, **values)
+        return render(self.request, template, status, **frame | values)
 
 
 def render(request: Request, template: str, status: int = 200, /, **values: object) -> Response:
     toast = None if _LIVE_HEADER in request.headers else request.cookies.get(_TOAST_COOKIE)
     page = TEMPLATES.get_template(template).render(
-        request=request, toast=unquote(toast or ""), **values
+        request=request, toast=unquote(toast or ""), came_from=_came_from(request), **values
     )
     response = HTMLResponse(page, status, _HEADERS)
     if toast:
@@ -89,8 +96,14 @@ def local(path: str) -> str:
 def parse(model: type[M], typed: Mapping[str, object]) -> M:
     """A field left blank counts as not given."""
     trimmed = {name: v.strip() if isinstance(v, str) else v for name, v in typed.items()}
-    try:
+    with refusing_malformed():
         return model.model_validate({name: value for name, value in trimmed.items() if value})
+
+
+@contextmanager
+def refusing_malformed() -> Iterator[None]:
+    try:
+        yield
     except ValidationError as error:
         raise _malformed(error, 0) from None
 
@@ -109,20 +122,31 @@ class _PageRoute(auth.Route):
                 with auth.without_cause():  # the sign-in page is open to all
                     return await handle(request)
             except RequestValidationError as error:
-                return _explain(request, _malformed(error, 1))
+                return explain(request, _malformed(error, 1))
             except Problem as problem:
-                return _explain(request, problem)
+                return explain(request, problem)
 
         return handle_as_page
 
 
-def _explain(request: Request, problem: Problem) -> Response:
+def explain(request: Request, problem: Problem) -> Response:
+    if problem.status == 401 and request.method != "GET":
+        return go_to(f"/sign-in?{urlencode({'then': _came_from(request), 'unsent': 'true'})}")
     if problem.status == 401:
         here = f"{request.url.path}?{request.url.query}".removesuffix("?")
-        comes_back = request.method == "GET" and here != "/"
-        return go_to(f"/sign-in?{urlencode({'then': here})}" if comes_back else "/sign-in")
+        return go_to("/sign-in" if here == "/" else f"/sign-in?{urlencode({'then': here})}")
     title = HTTPStatus(problem.status).phrase.capitalize()
+    title = "Sent already" if problem.code == "sent_twice" else title
     return render(request, "problem.html", problem.status, title=title, problem=problem)
+
+
+def _came_from(request: Request) -> str:
+    """The page that a form was on."""
+    try:
+        page = urlsplit(request.headers.get("referer", ""))
+    except ValueError:
+        return "/"
+    return local(f"{page.path}?{page.query}".removesuffix("?"))
 
 
 def _malformed(error: ValidationError | RequestValidationError, field_at: int) -> Problem:
@@ -136,7 +160,11 @@ def _page_for(scope: Scope) -> Any:
     async def begin(
         request: Request, who: Annotated[Principal, Depends(auth.Needs(scope))]
     ) -> PageRequest:
-        return PageRequest(request, who)
+        page = PageRequest(request, who)
+        form = await request.form() if request.method == "POST" else None
+        if form and (form_id := form.get(sent_forms.FIELD)):
+            await page.runtime.write(sent_forms.claim, str(form_id))
+        return page
 
     return Depends(begin)
 
@@ -144,3 +172,4 @@ def _page_for(scope: Scope) -> Any:
 Reading = Annotated[PageRequest, _page_for(Scope.READ)]
 Approving = Annotated[PageRequest, _page_for(Scope.APPROVE)]
 Administering = Annotated[PageRequest, _page_for(Scope.ADMIN)]
+Note = Annotated[queries.Note | None, AfterValidator(lambda text: text.strip() or None), Form()]

@@ -8,7 +8,7 @@ import jinja2
 from fastapi import Request
 from markupsafe import Markup
 
-from broker.dashboard import wording
+from broker.dashboard import sent_forms, wording
 from broker.keys import reasons
 from broker.store.transaction import iso
 
@@ -16,13 +16,23 @@ from broker.store.transaction import iso
 _INVISIBLE = re.compile(
     r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u061c\u200b-\u200f\u2028-\u202e\u2060-\u2069\ufeff]"
 )
+# Persian and Indic scripts and emoji need joiners, and right-to-left text needs direction marks.
+_SCRIPT = r"[\u0590-\u061b\u061d-\u1fff\u2190-\ufefe\U00010000-\U0001ffff]"
+_PART_OF_A_WORD = re.compile(
+    rf"(?<={_SCRIPT})[\u061c\u200c-\u200f]|[\u061c\u200c-\u200f](?={_SCRIPT})"
+)
 _UNITS = (("d", 86_400), ("h", 3600), ("min", 60))
 
 
 def _show_invisible(value: object) -> object:
     if not isinstance(value, str) or isinstance(value, Markup) or value.isprintable():
         return value
-    return _INVISIBLE.sub(lambda found: found[0].encode("unicode_escape").decode(), value)
+    return _INVISIBLE.sub(_spell_out, value)
+
+
+def _spell_out(found: re.Match[str]) -> str:
+    belongs = _PART_OF_A_WORD.match(found.string, found.start())
+    return found[0] if belongs else found[0].encode("unicode_escape").decode()
 
 
 def _duration(seconds: float) -> str:
@@ -76,4 +86,6 @@ TEMPLATES.filters.update(
     number="{:,}".format,
     with_code=_with_code,
 )
-TEMPLATES.globals.update(link=_link, words=wording, holds=reasons, zip=zip)
+TEMPLATES.globals.update(
+    link=_link, words=wording, holds=reasons, new_form_id=sent_forms.new_id, zip=zip
+)

@@ -1,10 +1,12 @@
 """What the pages call things. A tone picks a colour and an icon, so colour is never alone."""
 
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from broker.instances.why import LinkName
+from broker.instances.stages import LinkName
 from broker.keys.reasons import KEY_FLAGS, Reason
-from broker.model import Action, Flag, KeyState, Scope, Stage
+from broker.model import RUNNING, Action, Flag, KeyState, Scope, Stage
+from broker.store.tables import Instance
 
 Tone = Literal["good", "busy", "warn", "bad", "idle"]
 
@@ -14,7 +16,7 @@ class Term(NamedTuple):
     tone: Tone
 
 
-STAGES = {
+STAGES: dict[str, Term] = {
     Stage.READY: Term("Ready", "good"),
     Stage.NOT_READY: Term("Starting up", "busy"),
     Stage.NOT_JOINED: Term("Not joined", "busy"),
@@ -24,7 +26,11 @@ STAGES = {
     Stage.FAILED: Term("Failed", "bad"),
     Stage.ATTRIBUTES_DISABLED: Term("Attributes off", "bad"),
     Stage.NOT_SELECTED: Term("Not selected", "idle"),
+    "not_running": Term("Not running", "idle"),
+    "deleted": Term("Deleted", "idle"),
 }
+# Any other stage shows as "Not running" while its VM isn't, since it says nothing of the present.
+SHOWN_WHEN_STOPPED = (Stage.FAILED, Stage.ATTRIBUTES_DISABLED, Stage.NOT_SELECTED)
 KEY_STATES = {
     KeyState.APPROVED: Term("Approved", "good"),
     KeyState.HELD: Term("Held", "warn"),
@@ -44,6 +50,14 @@ HEALTHS = {
     "behind": Term("Behind", "warn"),
     "stale": Term("Stale", "warn"),
     "failing": Term("Failing", "bad"),
+}
+ENDPOINT_HEALTHS = {
+    "ok": Term("Delivering", "good"),
+    "stalled": Term("No answer yet", "warn"),
+    "degraded": Term("Source removed", "warn"),
+    "failing": Term("Failing", "warn"),
+    "paused": Term("Paused", "idle"),
+    "disabled": Term("Disabled", "bad"),
 }
 FLAGS = {
     Flag.LEFT_SOURCE: Term("Left its source", "idle"),
@@ -115,7 +129,33 @@ EVENT_TONES = {
     "host_keys.changed": "warn",
     "key.rejected": "bad",
     "key.banned": "bad",
+    "minion.joined": "good",
+    "minion.highstate": "good",
+    "source.paused": "warn",
+    "zone.failing": "bad",
+    "zone.recovered": "good",
     "source.failing": "bad",
     "source.recovered": "good",
     "instance.discovered": "busy",
 }
+
+
+def shown_stage(stage: Stage, status: str) -> str:
+    return stage if status == RUNNING or stage in SHOWN_WHEN_STOPPED else "not_running"
+
+
+def stage_of(vm: Instance) -> Term:
+    return STAGES["deleted" if vm.gone_at else shown_stage(vm.stage, vm.status)]
+
+
+def marks_of(vm: Instance) -> Iterator[Term]:
+    """What is wrong with a VM besides its stage."""
+    if vm.highstate_failed:
+        yield Term("Highstate failed", "bad")
+    if vm.read_fault:
+        yield Term("Unreadable", "bad")
+    if vm.claimed_minion_id not in (None, vm.minion_id):
+        yield Term("Wrong minion id", "bad")
+    if vm.guest_error:
+        yield Term("Boot error", "warn")
+    yield from (FLAGS[Flag(flag)] for flag in (vm.source_flag, vm.key_flag, *vm.read_flags) if flag)

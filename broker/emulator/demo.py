@@ -3,6 +3,8 @@
 Each VM's life is a generator that yields the seconds until its next step; one thread runs all.
 """
 
+import base64
+import hashlib
 import heapq
 import itertools
 import random
@@ -52,6 +54,7 @@ HEALTHY = Place(PROD, ZONES[1], "web-1")  # approved and ready; publishes GREETI
 MANY_DISKS = Place(PROD, ZONES[0], "db-1")
 CONTAINER = Place(PROD, ZONES[1], "api-1")
 FAILED = Place(PROD, ZONES[2], "search-1")
+HIGHSTATE_FAILS = Place(PROD, ZONES[1], "reports-1")
 ATTRIBUTES_OFF = Place(PROD, ZONES[0], "cache-1")
 WRONG_ACCOUNT = Place(PROD, ZONES[2], "scratchpad")
 KEY_SWAPPED = Place(PROD, ZONES[0], "bastion")
@@ -69,6 +72,8 @@ CHURNING_SIZE = 8
 CHURN_SECONDS = 15.0
 RECREATE_SECONDS = 45.0
 SWAP_SECONDS = 12.0
+
+_GUEST_METADATA = {"bootstrap-salt-master": "salt.internal", "bootstrap-script": "true"}
 
 Story = Iterator[float]
 
@@ -117,12 +122,16 @@ class DemoFleet:
             ),
         ]
         self._begin(self._boot(self._create(MANY_DISKS, "db", disks=disks), pause=0))
-        image = {"bootstrap-container-image": "registry.example.com/acme/api:4.2.0"}
+        image = _GUEST_METADATA | {
+            "bootstrap-container-image": "registry.example.com/acme/api:4.2.0"
+        }
         self._begin(self._boot(self._create(CONTAINER, "api", metadata=image), pause=0))
         failure = "failed: the start-up script exited with 100: no space left on device"
         self._begin(self._boot(self._create(FAILED, "search"), pause=0, status=failure))
 
-        self._create(ATTRIBUTES_OFF, "cache", guest_attributes=False)
+        self._begin(self._boot(self._create(HIGHSTATE_FAILS, "reports"), pause=0))
+
+        self._begin(self._await_fix(self._create(ATTRIBUTES_OFF, "cache", guest_attributes=False)))
         self._create(NOT_SELECTED, "vpn", labels={"role": "vpn"})
         self._begin(self._boot(self._create(WRONG_ACCOUNT, "dev", service_account="default")))
         self._begin(self._boot(self._create(TOO_LATE, "billing", age_seconds=400 * 86400)))
@@ -152,9 +161,18 @@ class DemoFleet:
         yield pause * random.uniform(0.5, 1.5)
         self._cloud.publish(vm, "hostkeys/ssh-ed25519", _host_key())
         self._cloud.publish(vm, "salt/minion-id", f"{vm.name}.{vm.zone}.c.{vm.project}.internal")
-        self._cloud.publish(vm, "salt/minion-pub", key or _minion_key())
+        key = key or _minion_key()
+        self._cloud.write_serial(vm, _proof(vm, key))
+        self._cloud.publish(vm, "salt/minion-pub", key)
         yield pause * random.uniform(0.5, 1.5)
         self._cloud.publish(vm, "bootstrap/status", status)
+
+    def _await_fix(self, vm: VM) -> Story:
+        """There is no VM to run the script again on, so this acts as if somebody had."""
+        enabled = {"key": "enable-guest-attributes", "value": "TRUE"}
+        while enabled not in self._cloud.describe(vm)["metadata"]["items"]:
+            yield 2
+        yield from self._boot(vm)
 
     def _until_read(self, vm: VM) -> Story:
         """Lets the broker see what the VM says now, however long it takes to start."""
@@ -202,12 +220,22 @@ class DemoFleet:
 
 def _minion(project: str, role: str) -> dict[str, Any]:
     labels = {"salt": "minion", "role": role, "env": project.removeprefix("acme-")}
-    return {"labels": labels, "service_account": _minion_account(project)}
+    return {
+        "labels": labels,
+        "service_account": _minion_account(project),
+        "metadata": _GUEST_METADATA,
+    }
+
+
+def _proof(vm: VM, key: str) -> str:
+    encoded = base64.b64encode(key.encode()).decode()
+    line = f"bootstrap-proof:1 minion-key {vm.instance_id} {encoded}"
+    return f"\n{line} {hashlib.sha256(line.encode()).hexdigest()[:8]}\n"
 
 
 def _minion_key() -> str:
     key = rsa.generate_private_key(65537, 2048).public_key()
-    return key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo).decode()
+    return key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo).decode().strip()
 
 
 def _host_key() -> str:

@@ -15,7 +15,7 @@ from broker.emulator.gate import Exchange, Gate
 from broker.emulator.instance import Instance, region_of
 from broker.emulator.reads import INSTANCE
 from broker.emulator.replies import route
-from broker.emulator.resources import API, Json, absolute, instance_resource
+from broker.emulator.resources import API, Json, absolute, instance_resource, metadata_resource
 from broker.emulator.specs import Disk, InstanceSpec
 
 ZONE = "/zones/{zone}"
@@ -24,10 +24,17 @@ Update = Callable[[Exchange, Instance], None]
 
 
 def routes(gate: Gate) -> list[Route]:
+    operations: dict[str, Json] = {}
+
+    def operation(exchange: Exchange) -> Json:
+        return operations.get(exchange.request.path_params["operation"]) or _operation(exchange)
+
     def write(verb: str, path: str, method: str, apply: Callable[[Exchange], str]) -> Route:
         def handle(exchange: Exchange) -> Json:
             target = f"{API}/{apply(exchange)}"
-            return _operation(exchange) | {"operationType": method, "targetLink": target}
+            done = _operation(exchange) | {"operationType": method, "targetLink": target}
+            operations[done["name"]] = done
+            return done
 
         return route(gate, verb, path, method, handle)
 
@@ -48,20 +55,29 @@ def routes(gate: Gate) -> list[Route]:
         update("setTags", _set_tags),
         update("setMachineType", _set_machine_type),
         update("setServiceAccount", _set_service_account),
+        update("addAccessConfig", _add_access_config),
         update("attachDisk", _attach_disk),
         update("detachDisk", _detach_disk),
         update("stop", lambda exchange, vm: exchange.cloud.set_status(vm, "TERMINATED")),
         update("start", lambda exchange, vm: exchange.cloud.set_status(vm, "RUNNING")),
         update("reset", lambda exchange, vm: exchange.cloud.reboot(vm)),
+        update("resume", lambda _, instance: instance.set_status("RUNNING")),
         write("POST", ZONE + "/disks", "other", disks.insert),
         write("DELETE", ZONE + "/disks/{disk}", "other", disks.delete),
         route(gate, "GET", ZONE + "/disks/{disk}", "other", disks.get),
         route(gate, "GET", "/global/images/{image}", "other", disks.image),
         route(gate, "GET", "/global/images/family/{family}", "other", disks.image),
+        route(gate, "GET", "", "other", _project),
         route(gate, "GET", ZONE, "other", _zone),
-        route(gate, "GET", ZONE + "/operations/{operation}", "other", _operation),
-        route(gate, "POST", ZONE + "/operations/{operation}/wait", "other", _operation),
+        route(gate, "GET", ZONE + "/operations/{operation}", "other", operation),
+        route(gate, "POST", ZONE + "/operations/{operation}/wait", "other", operation),
     ]
+
+
+def _project(exchange: Exchange) -> Json:
+    metadata = metadata_resource(exchange.project.metadata)
+    name = exchange.call.project
+    return {"kind": "compute#project", "name": name, "commonInstanceMetadata": metadata}
 
 
 def _zone(exchange: Exchange) -> Json:
@@ -174,6 +190,12 @@ def _set_service_account(exchange: Exchange, instance: Instance) -> None:
     body = bodies.ServiceAccount.parse(exchange.body)
     instance.set_service_account(body.email or None)
     instance.echoed["serviceAccounts"] = [body.as_sent()]
+
+
+def _add_access_config(exchange: Exchange, instance: Instance) -> None:
+    first, *others = instance.echoed.get("networkInterfaces") or [{}]
+    added = {"accessConfigs": [bodies.Body.parse(exchange.body).as_sent()]}
+    instance.echoed["networkInterfaces"] = [first | added, *others]
 
 
 def _attach_disk(exchange: Exchange, instance: Instance) -> None:

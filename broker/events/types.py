@@ -23,6 +23,8 @@ class EventType(StrEnum):
     HOST_KEYS_CHANGED = "host_keys.changed"
     SOURCE_FAILING = "source.failing"
     SOURCE_RECOVERED = "source.recovered"
+    ZONE_FAILING = "zone.failing"
+    ZONE_RECOVERED = "zone.recovered"
     DATABASE_RESTORED = "database.restored"
     TOKEN_CREATED = "token.created"
     TOKEN_REVOKED = "token.revoked"

@@ -32,6 +32,7 @@ class Facts:
     hostname: str | None
     disks: list[dict[str, str | bool]]
     salt_master: str | None = None  # the metadata `bootstrap-salt-master`
+    startup_script: str | None = None  # "guest" or "other", if its own metadata has one
     metadata_demands_proof: bool = False
 
 

@@ -10,12 +10,19 @@ from sqlalchemy.orm import selectinload
 
 from broker import pem
 from broker.events.types import EventType
-from broker.instances import outages, updates, views, why
+from broker.instances import outages, stages, updates, views
 from broker.instances.facts import Facts, Reading
 from broker.instances.tracking import Tracked
 from broker.keys import trust
 from broker.keys.decisions import Decisions
-from broker.model import STATUS_ATTRIBUTE, Flag, KeyState, Stage
+from broker.model import (
+    ERROR_ATTRIBUTE,
+    MINION_ID_ATTRIBUTE,
+    STATUS_ATTRIBUTE,
+    Flag,
+    KeyState,
+    Stage,
+)
 from broker.ssh import pins
 from broker.store import source_names
 from broker.store.tables import Attribute, Instance, Label
@@ -146,7 +153,7 @@ def _assign_source(tx: Transaction, vm: Instance) -> None:
 def _note_read(tx: Transaction, vm: Instance, seen: Observation) -> None:
     if seen.read_fault:
         vm.read_fault, vm.unreadable_since = seen.read_fault, vm.unreadable_since or tx.now
-    elif seen.read_at:
+    elif seen.read_at and seen.read_at >= (vm.unreadable_since or seen.read_at):  # some come late
         if vm.unreadable_since and not _has_pinned_key(vm):
             outages.add(tx, vm.source, vm.ref, vm.unreadable_since)
         vm.read_at = min(max(seen.read_at, vm.read_at or seen.read_at), tx.now)
@@ -177,6 +184,11 @@ def _store_attributes(tx: Transaction, vm: Instance, reading: Reading) -> None:
             tx.emit(EventType.ATTRIBUTE_SET, {**data, **_summary(value)}, vm.ref)
         if path == STATUS_ATTRIBUTE:
             vm.guest_status = value and value[:MAX_GUEST_STATUS]
+        elif path == ERROR_ATTRIBUTE:
+            vm.guest_error = value[:MAX_GUEST_STATUS] if value else None
+        elif path == MINION_ID_ATTRIBUTE:
+            claim = (value or "").strip()[:300]
+            vm.claimed_minion_id = claim.encode("unicode_escape").decode() or None
         vm.published_at = tx.now
 
 
@@ -194,7 +206,7 @@ def _judge_keys(tx: Transaction, decisions: Decisions, vm: Instance, seen: Obser
     elif _needs_review(vm, seen):
         decisions.apply(vm, trust.review(decisions.case(vm)))
     else:
-        why.restage(tx, vm)  # `apply` does this itself
+        stages.restage(tx, vm)  # `apply` does this itself
 
 
 def _published_keys(

@@ -8,7 +8,7 @@ from sqlalchemy import delete, exists, select, update
 
 from broker.config import Settings
 from broker.events.types import EventType
-from broker.instances import outages
+from broker.instances import outages, zone_health
 from broker.model import Fault, KeyState
 from broker.store.tables import Instance, Key, Outage, SourceHealth
 from broker.store.transaction import Snapshot, Transaction
@@ -71,6 +71,7 @@ def record_listing(
                 outages.add(tx, row.name, extent, row.listed_at)
         row.listed_at, row.unreachable, row.listing_began_at = tx.now, unreachable, None
         row.listing_seconds, row.check_lag_seconds = took, check_lag
+        zone_health.review(tx, row)
 
 
 def record_faults(tx: Transaction, project: str, faults: Mapping[str, Fault]) -> None:

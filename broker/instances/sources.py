@@ -49,7 +49,7 @@ class SourceView(pauses.PauseView):
     health: Health
     faults: list[SourceFault]
     failing_since: Time | None
-    unreachable_zones: list[str]
+    unreachable_zones: Annotated[list[str], Field(description="Where listings or all reads fail.")]
     listed_at: Time | None
     listing_seconds: Annotated[float | None, Field(description="How long the last listing took.")]
     deletion_check_lag_seconds: Annotated[
@@ -93,7 +93,7 @@ def _describe(
     counts = dict(db.session.execute(existing).all())
     described: list[SourceView] = []
     for source in sources:
-        row = healths.get(source.name) or SourceHealth(faults=[], unreachable=[])
+        row = healths.get(source.name) or SourceHealth(faults=[], unreachable=[], failing_zones=[])
         lease = held.get(leases.polling(source.project))
         described.append(
             {
@@ -105,7 +105,7 @@ def _describe(
                 **pauses.describe(db, source.project, source.name),
                 "faults": [SourceFault(**fault) for fault in row.faults],  # type: ignore[typeddict-item]
                 "failing_since": iso(row.failing_since) if row.failing_since else None,
-                "unreachable_zones": row.unreachable,
+                "unreachable_zones": sorted({*row.unreachable, *row.failing_zones}),
                 "listed_at": iso(row.listed_at) if row.listed_at else None,
                 "listing_seconds": row.listing_seconds,
                 "deletion_check_lag_seconds": row.check_lag_seconds or 0,
@@ -127,4 +127,4 @@ def _health(db: Snapshot, row: SourceHealth) -> Health:
         return "stale"
     if max(row.listing_seconds or 0, row.check_lag_seconds or 0) > db.settings.compute.minute:
         return "behind"
-    return "degraded" if row.unreachable else "ok"
+    return "degraded" if row.unreachable or row.failing_zones else "ok"

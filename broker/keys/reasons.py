@@ -67,12 +67,8 @@ def is_temporary(reasons: Collection[Reason]) -> bool:
     return Reason.UNPROVEN in reasons or set(reasons) - {Reason.DUPLICATE_KEY} == {Reason.ID_TAKEN}
 
 
-def fix_for(reasons: Collection[Reason], vm: str, minion_id: str, fingerprint: str) -> str | None:
-    """The command that gets a key approved, or that shows what is in its way."""
-    # Any process could have published an unproven key, so approving it is no fix.
-    if Reason.INVALID_KEY in reasons or Reason.UNPROVEN in reasons:
-        return None
+def fix_for(reasons: Collection[Reason], vm: str, minion_id: str, fingerprint: str) -> str:
+    """The command that gets a sound key approved, or that shows what is in its way."""
     if Reason.ID_TAKEN in reasons or Reason.SUPERSEDED in reasons:
         return f"broker keys list --minion-id {minion_id}"
-    action = "unban" if Reason.BANNED in reasons else "approve"
-    return f"broker keys {action} {vm} --fingerprint {fingerprint}"
+    return f"broker keys approve {vm} --fingerprint {fingerprint}"

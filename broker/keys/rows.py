@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, select
 
 from broker.events.types import EventType
-from broker.instances import updates, why
+from broker.instances import stages, updates
 from broker.instances.views import description
 from broker.keys import views
 from broker.keys.case import Ban, Case, Key
@@ -81,7 +81,7 @@ def store_vm(tx: Transaction, vm: tables.Instance, case: Case, actor: str | None
         before = description(vm)
         vm.minion_id, vm.key_flag = case.minion_id, case.flag
         updates.announce(tx, vm, before, actor)
-    why.restage(tx, vm)
+    stages.restage(tx, vm)
 
 
 def _emit(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import func, or_, select
 from sqlalchemy.orm import selectinload
 
-from broker.instances import why
+from broker.instances import stages
 from broker.model import KeyState
 from broker.runtime import queries
 from broker.runtime.runtime import Runtime
@@ -48,7 +48,7 @@ def mark(tx: Transaction, refs: Sequence[str]) -> None:
     for row, marks in list(_corrections(tx, list(rows))):
         key = vms[row.ref].keys[row.fingerprint]
         key.installed, key.join_excused, key.joined_at = marks
-        why.restage(tx, vms[row.ref])
+        stages.restage(tx, vms[row.ref])
 
 
 def _outdated(db: Snapshot, scope: Scope) -> list[str]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, AwareDatetime, Field, model_validator
+from pydantic import AfterValidator, AwareDatetime, ConfigDict, Field, model_validator
 from sqlalchemy import select
 
 from broker.events.types import EventType
@@ -44,6 +44,10 @@ class Highstate(queries.Request):
 
 class Hint(queries.Request):
     """A refused sign-in with this VM's key or its id, but not both. Anyone could have made it."""
+
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"at": "2027-01-02T10:00:00Z", "other_id": "web-1"}]}
+    )
 
     at: Time
     other_id: queries.MinionId | None = None

@@ -117,6 +117,7 @@ def _facts(project: str, zone: str, fields: dict[str, Any]) -> Facts:
         metadata_demands_proof=bool(metadata.get("bootstrap-proof", "").strip()),
         hostname=vm.hostname or None,
         disks=[{"device_name": d.device_name, "type": d.type_, "boot": d.boot} for d in vm.disks],
+        startup_script=_startup_script(metadata),
         salt_master=metadata.get("bootstrap-salt-master", "").strip()[:1000] or None,
     )
 
@@ -133,6 +134,13 @@ def _attributes_enabled(vm: Any, metadata: Mapping[str, str]) -> bool | None:
         return bool(effective.enable_guest_attributes_metadata_value)
     own = metadata.get("enable-guest-attributes")
     return None if own is None else own.strip().lower() in ("true", "y", "yes", "1")
+
+
+def _startup_script(metadata: Mapping[str, str]) -> str | None:
+    script = metadata.get("startup-script", "")
+    if "# The bootstrap broker's guest script" in script[:200] or "bootstrap-script" in metadata:
+        return "guest"
+    return "other" if script.strip() else None
 
 
 def _last_name(url: str, collection: str) -> str | None:

@@ -68,7 +68,7 @@ Label = Annotated[
     str,
     shaped(r"[^=\x00-\x20]{1,63}=[^=\x00-\x20]{0,63}", "KEY=VALUE, with no spaces", "role=web"),
 ]
-Revision = Annotated[int, Field(ge=0, le=MAX_REVISION)]
+Revision = Annotated[int, Field(ge=0, le=MAX_REVISION, examples=[42])]
 Time = Annotated[
     str, Field(json_schema_extra={"format": "date-time"}, examples=["2027-01-02T10:00:00.123456Z"])
 ]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sqlalchemy import select
 
-from broker.instances import why
+from broker.instances import advice, fixes
 from broker.keys.reasons import Reason, explain_reasons, is_temporary
 from broker.minions.diagnosis import highstate_failure
 from broker.model import STATUS_ATTRIBUTE, STOPPED, Flag, KeyState, has_failed, is_ready
@@ -59,12 +59,12 @@ def _explain(db: Snapshot, request: WaitRequest, vm: Member, keys: Sequence[Key]
     if has_failed(vm.guest_status):
         return Lack(vm, "guest_failed", f"It reports: {vm.guest_status}", hopeless=True)
     if vm.attributes_enabled is False and not (approved and request.target.needs_key):
-        fix = why.enable_attributes_command(vm.project, vm.zone, vm.name)
+        fix = fixes.enable_attributes(vm)
         return Lack(vm, "attributes_disabled", f"Guest attributes are off. Run: {fix}", True)
     if vm.status in STOPPED:
         return _stopped(request, vm)
     if keys and not approved:
-        return _key_held(vm, max(keys, key=why.relevance))
+        return _key_held(vm, max(keys, key=advice.relevance))
     if approved and (script_done or request.target.needs_key):
         return _on_masters(vm, approved)
     if vm.read_fault:

@@ -12,7 +12,6 @@ down_revision = "0002"
 def upgrade() -> None:
     _rename_columns()
     _store_seconds_to_approval()
-    _index_for_the_dashboard()
     _give_conflicts_a_table()
     _store_joins_and_highstates()
     _notice_restores()
@@ -26,6 +25,10 @@ def upgrade() -> None:
     _keep_approvers_and_pauses()
     _pin_host_keys()
     _store_proofs()
+    _store_what_diagnosis_needs()
+    _remember_sent_forms()
+    _store_failing_zones()
+    _index_for_the_dashboard()
 
 
 def _pin_host_keys() -> None:
@@ -78,12 +81,52 @@ def _store_seconds_to_approval() -> None:
         op.get_bind().execute(update, rows)
 
 
+def _store_what_diagnosis_needs() -> None:
+    op.add_column("instances", sa.Column("startup_script", _text()))
+    op.add_column("instances", sa.Column("guest_error", sa.LargeBinary))
+    op.add_column("instances", sa.Column("claimed_minion_id", _text()))
+    db = op.get_bind()
+    published = sa.text("SELECT ref, value FROM attributes WHERE path = :path")
+    for path, column, convert in (
+        ("bootstrap/error", "guest_error", lambda text: text[:1000].encode()),
+        ("salt/minion-id", "claimed_minion_id", _escaped_id),
+    ):
+        found = db.execute(published, {"path": path})
+        rows = [{"ref": ref, "new": convert(bytes(value).decode()) or None} for ref, value in found]
+        if rows:
+            db.execute(sa.text(f"UPDATE instances SET {column} = :new WHERE ref = :ref"), rows)
+
+
+def _escaped_id(text: str) -> str:
+    return text.strip()[:300].encode("unicode_escape").decode()
+
+
+def _store_failing_zones() -> None:
+    zones = sa.Column("failing_zones", sa.JSON, nullable=False, server_default="[]")
+    op.add_column("sources", zones)
+
+
+def _remember_sent_forms() -> None:
+    op.create_table(
+        "sent_forms",
+        sa.Column("digest", _text(), nullable=False),
+        sa.Column("sent_at", sa.DateTime(), nullable=False),
+        sa.PrimaryKeyConstraint("digest", name="sent_forms_pk"),
+    )
+
+
 def _index_for_the_dashboard() -> None:
     existing = sa.text("gone_at IS NULL")
-    charted = ["group", "source", "template", "stage", "seconds_to_approval", "project", "gone_at"]
+    suspect = sa.text(
+        "(gone_at IS NULL AND (stage <> 'ready' OR highstate_failed OR source_flag IS NOT NULL"
+        " OR key_flag IS NOT NULL OR read_fault IS NOT NULL OR guest_error IS NOT NULL"
+        """ OR CAST(read_flags AS TEXT) LIKE '["%'"""
+        " OR NULLIF(claimed_minion_id, minion_id) = claimed_minion_id))"
+    )
+    charted = ["group", "source", "template", "stage", "status"]
+    charted += ["seconds_to_approval", "project", "gone_at"]
     for name, columns, where in (
-        ("unready_instances", ["stage"], sa.text("stage <> 'ready'")),
-        ("flagged_instances", ["ref"], sa.text("""CAST(read_flags AS TEXT) LIKE '["%'""")),
+        ("suspect_instances", ["name"], suspect),
         ("instances_for_charts", charted, existing),
         (
             "instances_for_sorting",
@@ -148,7 +191,6 @@ def _store_joins_and_highstates() -> None:
         ("instances", sa.Column("highstate_succeeded_at", sa.DateTime)),
     ):
         op.add_column(table, column)
-    op.create_index("instances_by_highstate_failed", "instances", ["highstate_failed"])
 
     # No engine has reported a join yet, and a fleet that works must stay ready.
     op.execute("UPDATE keys SET join_excused = installed")
@@ -259,14 +301,6 @@ def _keep_approvers_and_pauses() -> None:
         sa.PrimaryKeyConstraint("project", "source", name="pauses_pk"),
     )
     op.add_column("instances", sa.Column("key_flag", sa.String(32)))
-    flagged = sa.text("key_flag IS NOT NULL")
-    op.create_index(
-        "instances_with_a_key_flag",
-        "instances",
-        ["key_flag"],
-        sqlite_where=flagged,
-        postgresql_where=flagged,
-    )
     op.add_column("keys", sa.Column("approved_by", _text()))
     op.add_column("keys", sa.Column("waived_account", _text()))
     op.add_column(

@@ -4,6 +4,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
+from tests.dashboard.browsing import sign_in
 from tests.support.browser import chromium
 
 expect.set_options(timeout=30_000)
@@ -40,10 +41,7 @@ def page(broker, browser, complaints):
             "request",
             lambda sent: sent.url.startswith((broker.url, "data:")) or complaints.append(sent.url),
         )
-        page.goto("/")
-        page.get_by_label("Token").fill(broker.token)
-        page.get_by_role("button", name="Sign in").click()
-        expect(page.get_by_role("heading", name="Fleet")).to_be_visible()
+        sign_in(page, broker.token)
         yield page
 
 

@@ -9,8 +9,8 @@ from broker.auth import sessions, tokens
 from tests.dashboard.forms import confirm
 from tests.support.broker import KEY, SOURCE, STATUS, eventually, new_key, on_both_databases
 
-PAGES = ("/", "/review", "/sources", "/events", "/webhooks", "/tokens")
-WEBHOOK_ACTIONS = ("test", "replay", "pause", "resume", "rotate", "delete")
+PAGES = ("/", "/review", "/incident", "/sources", "/events", "/webhooks", "/tokens")
+WEBHOOK_ACTIONS = ("edit", "test", "replay", "pause", "resume", "rotate", "delete")
 
 
 def test_pages_ask_a_stranger_to_sign_in_and_then_lead_back(broker, visit):
@@ -114,7 +114,7 @@ def test_a_scope_holds_on_every_form(broker, boot, visit):
     form = {"key": f"{vm.project}/{vm.zone}/{vm.instance_id}/{held['fingerprint']}"}
     reader = visit(broker, broker.create_token("reader", "salt"))
     assert "formaction" not in reader.get("/review").text
-    for path in ("/review/approve", "/review/approve/confirmed"):
+    for path in ("/review/approve", "/review/approve/confirmed", f"/sources/{vm.project}/pause"):
         assert reader.post(path, data=form).status_code == 403
 
     approver = visit(broker, broker.create_token("approver", "approve"))
@@ -140,7 +140,14 @@ def test_a_limited_token_sees_nothing_of_other_projects(start_broker, boot, visi
     assert "hidden-late" in visit(broker, broker.token).get("/").text
 
     client = visit(broker, broker.create_token("limited", "admin", projects=[mine.project]))
-    for path in (*PAGES, "/?stage=failed", "/?q=salt", f"/?q={fingerprint}", "/?q=nobody"):
+    for path in (
+        *PAGES,
+        "/incident?label=salt=*",
+        "/?stage=failed",
+        "/?q=salt",
+        f"/?q={fingerprint}",
+        "/?q=nobody",
+    ):
         answer = client.get(path)
         assert answer.status_code == 200
         assert not re.search(r'(?<![-"])hidden|"hidden-|class="badge"', answer.text), path

@@ -12,6 +12,8 @@ AWKWARD = f"{MARKUP}\u202edesrever\x1b[31m\x00{'W' * 200}"
 def check(page):
     assert page.locator("#injected").count() == 0, page.url
     assert not {"\u202e", "\x1b", "\x00"} & set(page.content()), page.url
+    acting = "form[method=post]:not([action^='/sign-'], :has([formaction]), :has([name=form_id]))"
+    assert page.locator(acting).count() == 0, page.url
     for scheme, width in (("light", 1280), ("dark", 320)):
         page.emulate_media(color_scheme=scheme)
         page.set_viewport_size({"width": width, "height": 800})
@@ -51,8 +53,17 @@ def test_the_pages_of_a_troubled_fleet(page, broker, boot, cloud):
     eventually(lambda: broker.get("/v1/sources")["sources"][0]["faults"])
 
     one_vm = f"/vms/{vm.project}/{vm.zone}/{vm.name}"
-    hooks = ("/webhooks", f"/webhooks/{endpoint}")
-    for path in ("/", one_vm, "/sources", "/events", *hooks, "/tokens", "/review"):
+    hooks = ("/webhooks", f"/webhooks/{endpoint}", f"/webhooks/{endpoint}/edit")
+    for path in (
+        "/",
+        one_vm,
+        "/sources",
+        "/events",
+        *hooks,
+        "/tokens",
+        "/incident?group=web",
+        "/review",
+    ):
         page.goto(path)
         check(page)
     page.get_by_label("Select all on this page").check()
@@ -65,3 +76,24 @@ def test_the_pages_of_a_troubled_fleet(page, broker, boot, cloud):
     page.get_by_role("link", name="Open the whole value").click()
     expect(page.locator("body")).to_contain_text("W" * 1000)
     assert page.locator("#injected").count() == 0
+
+
+def test_peoples_text_stays_whole_and_one_vm_squeezes_no_other(page, broker, boot):
+    persian, family = "می\u200cگیرم", "👨\u200d👩\u200d👧 ❤️\u200d🔥"
+    published = {"a/persian": persian, "a/emoji": family, "a/hidden": "ad\u200dmin", "a/none": ""}
+    vm = boot("plain", attributes=published)
+    eventually(lambda: (broker.instance(vm) or {}).get("guest_attributes"))
+    page.goto(f"/vms/{vm.project}/{vm.zone}/{vm.name}")
+    expect(page.locator("#attributes pre")).to_have_count(4)
+    shown = page.locator("#attributes pre").all_text_contents()
+    assert sorted(shown) == sorted([persian, family, r"ad\u200dmin", "empty"])
+
+    page.goto("/")
+    cell = page.get_by_role("cell").filter(has_text="plain")
+    before = cell.bounding_box()
+    boot("wordy", labels={"salt": "minion"} | {f"k{n}".ljust(63, "k"): "v" * 63 for n in range(63)})
+    expect(page.locator("#vms tbody tr")).to_have_count(2)
+    after = cell.bounding_box()
+    assert after["width"] == before["width"]
+    assert abs(after["height"] - before["height"]) <= 1  # it now shares a border
+    assert page.get_by_role("row").filter(has_text="wordy").bounding_box()["height"] < 100

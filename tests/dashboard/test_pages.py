@@ -2,12 +2,9 @@
 
 import html
 import re
-from datetime import timedelta
 
-from sqlalchemy import update
-
-from broker.store.tables import Instance
 from tests.dashboard.forms import confirm
+from tests.dashboard.reading import names, ref_of, text_of
 from tests.support.broker import (
     KEY,
     LABELS,
@@ -18,20 +15,7 @@ from tests.support.broker import (
     new_key,
     on_both_databases,
 )
-
-
-def text_of(answer):
-    return " ".join(html.unescape(re.sub(r"<[^>]+>", " ", answer.text)).split())
-
-
-def names(client, **query):
-    return re.findall(
-        r'<td><a class="strong" href="/vms/[^>]+>([^<]+)', client.get("/", params=query).text
-    )
-
-
-def ref_of(vm):
-    return f"{vm.project}/{vm.zone}/{vm.instance_id}"
+from tests.support.master import PlayedMaster
 
 
 @on_both_databases
@@ -44,10 +28,16 @@ def test_search_and_counts_follow_the_fleet(broker, boot, cloud, visit):
     key = broker.await_key(web, "approved")
     eventually(lambda: names(client) == ["off", "db-1", "web-1"])
 
-    for words in ("WEB-1", " role=web ", key["minion_id"], key["fingerprint"][:8], web.instance_id):
+    fingerprint = key["fingerprint"]
+    for words in (
+        *("WEB-1", " role=web ", key["minion_id"], web.instance_id),
+        *(fingerprint[:8], f"{fingerprint[:17]}…", fingerprint.replace(":", "").upper()),
+        *(f"{PROJECT}/{ZONE}/web-1", f"{ZONE}/web", ref_of(web)),
+    ):
         assert names(client, q=words) == ["web-1"], words
-    for words in ("role=we", "%", "web_1", "\\", "\x00", "web\x00"):
+    for words in ("role=eb", "%", "web_1", "\\", "\x00", "web\x00", f"other/{ZONE}/web-1"):
         assert names(client, q=words) == [], words
+    assert names(client, q="role=we") == ["db-1", "web-1"]
     assert names(client, q="ebd") == ["db-1"]
     assert names(client, q="role=*") == ["db-1", "web-1"]
     assert names(client, q="role=* db") == names(client, group="db") == ["db-1"]
@@ -60,10 +50,12 @@ def test_search_and_counts_follow_the_fleet(broker, boot, cloud, visit):
     cloud.delete(off)
     cloud.relabel(web, {**LABELS, "role": "cache"})
     cloud.publish(web, STATUS, "ready")
-    broker.http.put("/v1/masters/salt-1", json={"revision": key["revision"]})
+    PlayedMaster(broker).join(web)
     eventually(lambda: "1 of 2 ready" in text_of(client.get("/")))
     eventually(lambda: names(client, q="role=cache") == ["web-1"])
-    assert "Nothing needs your attention" in client.get("/").text
+    eventually(lambda: "Nothing needs your attention" in client.get("/").text)
+    assert "1 deleted VM found" in text_of(client.get("/?q=off"))
+    assert names(client, q="off") == names(client, stage="deleted") == ["off"]
 
 
 @on_both_databases
@@ -80,26 +72,16 @@ def test_troubled_vms_come_first_and_are_counted(broker, boot, visit):
     eventually(lambda: names(client) == [*troubled, "b-keyless", "a-fine"])
 
     assert names(client, flag="oversized") == ["d-odd"]
-    assert names(client, held=1) == names(client, reason="too_late") == ["c-late"]
-    assert names(client, flag="private_key") == names(client, reason="banned") == []
+    assert names(client, flag="private_key") == []
     front = text_of(client.get("/"))
     for said in (
-        "1 key held for review Published late",
-        "e-1, e-2, e-3 and more. e-1 reports: no disk",
+        "1 key held for review c-late: Published late",
+        "e-1, e-2, e-3 and more. e-1: no disk",
         "d-odd published more than the broker stores",
         "< 5 min median",
         "under 2 min: 2m 0 under 5 min: 5m 1 under 15 min: 15m 0",
     ):
         assert said in front
-
-
-def test_only_a_vm_long_without_a_key_needs_attention(broker, boot, visit):
-    vms = [boot("booting"), boot("silent"), boot("stopped", status="TERMINATED")]
-    eventually(lambda: all(map(broker.instance, vms)))
-    with broker.open_database() as database, database.write() as tx:
-        older = update(Instance).where(Instance.name != "booting")
-        tx.session.execute(older.values(status_since=tx.now - timedelta(minutes=11)))
-    assert "attention 1 silent published no key" in text_of(visit(broker, broker.token).get("/"))
 
 
 def test_long_lists_are_paged(broker, cloud, visit):

@@ -127,7 +127,8 @@ def test_each_highstate_is_recorded_once_and_a_success_clears_a_failure(broker, 
     vm, one, peer = minion(), PlayedMaster(broker), PlayedMaster(broker, "salt-2")
     for master in (one, one, peer):
         master.highstate(vm, failed=["nginx", "<b>"], jid="first")
-    assert "The last highstate failed in: nginx, <b>." in why(broker, vm)["warnings"]
+    [warning] = why(broker, vm)["warnings"]
+    assert warning.startswith("The last highstate failed in: nginx, <b>. Once that is fixed")
     one.highstate(vm)
     peer.highstate(vm, failed=["late"], at="2026-01-01T01:00:00+01:00")
     assert (broker.instance(vm)["highstate"]["ok"], why(broker, vm)["warnings"]) == (True, [])

@@ -9,7 +9,7 @@ from sqlalchemy import select
 
 from broker.auth.tokens import OWNER
 from broker.config import Settings
-from broker.instances import why
+from broker.instances import stages
 from broker.minions import masters
 from broker.store.database import Database
 from broker.store.tables import Instance
@@ -34,7 +34,7 @@ def test_a_working_minion_stays_ready(tmp_path, installed, sources, ready):
         vms = tx.session.scalars(select(Instance)).all()
         assert [vm.name for vm in vms if vm.ready] == ready
         for vm in vms:
-            why.restage(tx, vm)
+            stages.restage(tx, vm)
         assert [vm.name for vm in vms if vm.ready] == ready
         assert [vm.name for vm in vms if vm.stage == "ready"] == ["web"] * installed
         [master] = masters.describe(tx, OWNER)

@@ -193,6 +193,8 @@ def test_no_fault_revokes_a_key_or_loses_a_value(broker, boot, cloud, fault):
         "key.approved",
         "source.failing",
         "source.recovered",
+        "zone.failing",
+        "zone.recovered",
     }
 
 

@@ -11,6 +11,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from broker.auth import sessions
+from broker.dashboard import sent_forms
 from broker.emulator import Control, Emulator
 from broker.instances import outages
 from tests.support.broker import (
@@ -59,6 +60,7 @@ def populate(cloud, broker):
     broker.create_token("limited", "read", projects=[PROJECT], expires_in_seconds=3600)
     with broker.open_database() as database, database.write() as tx:
         sessions.one_time_link(tx, broker.token)
+        sent_forms.claim(tx, "a form")
         outages.add(tx, PROJECT, ZONE, tx.now - timedelta(seconds=1))
 
 

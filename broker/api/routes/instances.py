@@ -77,9 +77,9 @@ async def explain_instance(runtime: TheRuntime, who: Reader, address: AddressInP
     "/why", response_model=why.Why, responses=problems.documented({409: "An ambiguous name"})
 )
 async def explain_name(
-    runtime: TheRuntime, who: Reader, name: Annotated[queries.MinionId, Query()]
+    runtime: TheRuntime, who: Reader, name: Annotated[why.VmName, Query()]
 ) -> Response:
-    """The same chain, by VM name or minion id, even for a VM that the broker has never seen."""
+    """The same chain, by name, minion id, address or PROJECT/ZONE/NAME, even for an unknown VM."""
     return Json(await runtime.read(why.explain_named, who, name))
 
 

@@ -1,37 +1,38 @@
-"""Which VMs need an operator's attention. To add a kind of trouble, add it to `_troubles`."""
+"""Which VMs need an operator's attention. To add a kind of trouble, add it to `troubles`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Text, case, cast, func, select, text
+from sqlalchemy import ColumnElement, Text, and_, case, cast, func, or_, select, text
 
 from broker.dashboard import wording
-from broker.keys.reasons import KEY_FLAGS
+from broker.instances.advice import BOOT_TAKES
+from broker.minions import diagnosis
 from broker.model import RUNNING, Flag, KeyState, Principal, Stage
 from broker.runtime import queries
 from broker.store.tables import Instance, Key
-from broker.store.tables.instances import FLAGGED
+from broker.store.tables.instances import SUSPECT
 from broker.store.transaction import Snapshot
 
-# Far longer than a VM takes to boot and publish.
-KEY_OVERDUE_MINUTES = 10
+# Far longer than a master takes to install a key, and a minion to try again.
+JOIN_TAKES = timedelta(minutes=2)
+SCRIPT_TAKES = timedelta(hours=1)
 NAMES_SHOWN = 3
-
-_RUNS_WITHOUT_KEY = (Instance.stage == Stage.NO_KEY) & (Instance.status == RUNNING)
 
 
 class Trouble(NamedTuple):
+    # It is only tested on the VMs that `SUSPECT` selects, so a new one may have to widen that.
     condition: ColumnElement[bool]
     tone: wording.Tone
     # Follows the VM's name, or "3 VMs".
     headline: str
-    # The query string of the fleet page that lists these VMs.
-    filter: str
-    advice: str = ""
+    # What more to say of the first such VM.
+    detail: Callable[[Instance], str | None] = lambda _: None
 
 
 class Item(NamedTuple):
+    name: str
     trouble: Trouble
     total: int
     examples: list[Instance]
@@ -39,52 +40,98 @@ class Item(NamedTuple):
 
 def find(db: Snapshot, who: Principal) -> Iterator[Item]:
     """Each kind of trouble that some VM has, the most serious first."""
-    existing = Instance.gone_at.is_(None) & queries.seen_by(who, Instance.project)
-    for trouble in _troubles(db.now):
-        if total := db.session.scalar(select(func.count()).where(existing, trouble.condition)):
-            first = select(Instance).where(existing, trouble.condition).order_by(Instance.name)
-            yield Item(trouble, total, list(db.session.scalars(first.limit(NAMES_SHOWN))))
+    kinds = troubles(db.now)
+    suspects = text(SUSPECT), queries.seen_by(who, Instance.project)
+    counts = select(*(func.count().filter(trouble.condition) for trouble in kinds.values()))
+    totals = db.session.execute(counts.select_from(Instance).where(*suspects)).one()
+    for (name, trouble), total in zip(kinds.items(), totals, strict=True):
+        if total:
+            first = select(Instance).where(*suspects, trouble.condition).order_by(Instance.name)
+            yield Item(name, trouble, total, list(db.session.scalars(first.limit(NAMES_SHOWN))))
 
 
-def urgency() -> ColumnElement[int]:
+def urgency(now: datetime) -> ColumnElement[int]:
     """Sorts troubled VMs first, and ready ones last."""
-    broken = Instance.stage.in_((Stage.FAILED, Stage.ATTRIBUTES_DISABLED))
-    flagged = select(Instance.ref).where(text(FLAGGED)).correlate(None)
-    doubtful = select(Instance.ref).where(Instance.key_flag.is_not(None)).correlate(None)
+    any_trouble = or_(*(trouble.condition for trouble in troubles(now).values()))
+    troubled = select(Instance.ref).where(text(SUSPECT), any_trouble).correlate(None)
     held = select(Key.ref).where(Key.state == KeyState.HELD)
     return case(
-        (broken | Instance.ref.in_(flagged.union_all(held, doubtful)), 0),
+        (Instance.ref.in_(troubled.union_all(held)), 0),
         (Instance.stage == Stage.READY, 3),
-        (_RUNS_WITHOUT_KEY, 1),
+        ((Instance.stage == Stage.NO_KEY) & (Instance.status == RUNNING), 1),
         else_=2,
     )
 
 
-def has_held_key(*conditions: ColumnElement[bool]) -> ColumnElement[bool]:
-    return Instance.ref.in_(select(Key.ref).where(Key.state == KeyState.HELD, *conditions))
-
-
 def has_flag(flag: Flag) -> ColumnElement[bool]:
-    if flag in KEY_FLAGS:
-        return Instance.key_flag == flag
-    return cast(Instance.read_flags, Text).contains(f'"{flag}"') & text(FLAGGED)
+    among_read_flags = cast(Instance.read_flags, Text).contains(f'"{flag}"')
+    return among_read_flags | (Instance.source_flag == flag) | (Instance.key_flag == flag)
 
 
-def _troubles(now: datetime) -> Iterator[Trouble]:
-    yield Trouble(Instance.stage == Stage.FAILED, "bad", "failed to start", "stage=failed")
-    yield Trouble(
-        Instance.stage == Stage.ATTRIBUTES_DISABLED,
-        "bad",
-        "can't publish",
-        "stage=attributes_disabled",
-        "Guest attributes are turned off.",
+def troubles(now: datetime) -> dict[str, Trouble]:
+    """By the name under which the fleet page lists their VMs."""
+
+    def stuck(stage: Stage, patience: timedelta = BOOT_TAKES) -> ColumnElement[bool]:
+        was_read = Instance.read_at.is_not(None) & Instance.read_fault.is_(None)
+        runs = (Instance.status == RUNNING) & (Instance.started_at < now - patience)
+        return and_(Instance.stage == stage, runs, was_read)
+
+    approved_a_while_ago = Instance.keys.any(
+        (Key.state == KeyState.APPROVED) & (Key.decided_at < now - JOIN_TAKES)
     )
-    for flag, headline in wording.FLAG_TROUBLES.items():
-        yield Trouble(has_flag(flag), wording.FLAGS[flag].tone, headline, f"flag={flag}")
-    yield Trouble(
-        _RUNS_WITHOUT_KEY & (Instance.status_since < now - timedelta(minutes=KEY_OVERDUE_MINUTES)),
-        "warn",
-        "published no key",
-        "stage=no_key",
-        f"Running for over {KEY_OVERDUE_MINUTES} min; the guest script may be missing.",
-    )
+    return {
+        "failed": Trouble(
+            Instance.stage == Stage.FAILED,
+            "bad",
+            "failed to start",
+            lambda vm: (vm.guest_status or "").partition(":")[2],
+        ),
+        "highstate_failed": Trouble(
+            Instance.highstate_failed.is_(True),
+            "bad",
+            "failed the last highstate",
+            lambda vm: diagnosis.highstate_failure(vm.highstate) if vm.highstate else None,
+        ),
+        "attributes_disabled": Trouble(
+            Instance.stage == Stage.ATTRIBUTES_DISABLED,
+            "bad",
+            "can't publish",
+            lambda _: "Guest attributes are turned off.",
+        ),
+        "unreadable": Trouble(
+            Instance.read_fault.is_not(None) & Instance.selected,
+            "bad",
+            "can't be read",
+            lambda vm: vm.read_fault,
+        ),
+        "wrong_id": Trouble(
+            (Instance.claimed_minion_id != Instance.minion_id) & Instance.selected,
+            "bad",
+            "took the wrong minion id",
+            lambda vm: f"It calls itself {vm.claimed_minion_id}.",
+        ),
+        **{
+            str(flag): Trouble(has_flag(flag), wording.FLAGS[flag].tone, headline)
+            for flag, headline in wording.FLAG_TROUBLES.items()
+        },
+        "boot_error": Trouble(
+            Instance.guest_error.is_not(None) & Instance.selected,
+            "warn",
+            "had an error at the last boot",
+            lambda vm: vm.guest_error,
+        ),
+        "no_key": Trouble(stuck(Stage.NO_KEY), "warn", "published no key"),
+        "not_installed": Trouble(
+            stuck(Stage.NOT_INSTALLED, JOIN_TAKES) & approved_a_while_ago,
+            "warn",
+            "got no key onto a master",
+        ),
+        "not_joined": Trouble(
+            stuck(Stage.NOT_JOINED) & approved_a_while_ago, "warn", "never joined a master"
+        ),
+        "not_ready": Trouble(
+            stuck(Stage.NOT_READY, SCRIPT_TAKES) & (Instance.startup_script == "guest"),
+            "warn",
+            "never finished starting up",
+        ),
+    }

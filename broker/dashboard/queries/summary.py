@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from sqlalchemy import func, select
 
-from broker.instances import counts
+from broker.dashboard import wording
 from broker.model import Principal, Stage
 from broker.runtime import queries
 from broker.store.tables import Instance
@@ -22,7 +22,7 @@ APPROVAL_BOUNDS = (15, 30, 60, 120, 300, 900, 3600)
 class Group:
     source: str
     name: str
-    stages: Counter[Stage] = field(default_factory=Counter)
+    stages: Counter[str] = field(default_factory=Counter)
     templates: Counter[str | None] = field(default_factory=Counter)
 
     @property
@@ -44,28 +44,24 @@ class Histogram(NamedTuple):
         return bisect_left(so_far, so_far[-1] / 2) if so_far[-1] else None
 
 
-def stages(db: Snapshot, who: Principal) -> Counter[Stage]:
-    totals: Counter[Stage] = Counter()
-    for (_, stage), count in counts.instances_by_stage(db, who).items():
-        totals[stage] += count
-    return totals
-
-
-def groups(db: Snapshot, who: Principal) -> list[Group]:
-    """Managed instance groups, the unfinished ones first."""
-    columns = Instance.group, Instance.source, Instance.template, Instance.stage
+def progress(db: Snapshot, who: Principal) -> tuple[Counter[str], list[Group]]:
+    """All VMs by stage, and the managed instance groups, the unfinished ones first."""
+    columns = Instance.group, Instance.source, Instance.template, Instance.stage, Instance.status
     query = (
         select(*columns, func.count())
         .where(Instance.gone_at.is_(None), queries.seen_by(who, Instance.project))
         .group_by(*columns)
     )
+    totals: Counter[str] = Counter()
     found: dict[tuple[str, str], Group] = {}
-    for name, source, template, stage, count in db.session.execute(query):
+    for name, source, template, stage, status, count in db.session.execute(query):
+        shown = wording.shown_stage(stage, status)
+        totals[shown] += count
         if name:
             group = found.setdefault((source, name), Group(source, name))
-            group.stages[stage] += count
+            group.stages[shown] += count
             group.templates[template] += count
-    return sorted(found.values(), key=lambda g: (g.ready == g.size, g.name, g.source))
+    return totals, sorted(found.values(), key=lambda g: (g.ready == g.size, g.name, g.source))
 
 
 def approval_times(db: Snapshot, who: Principal) -> Histogram:

@@ -15,6 +15,7 @@ router = pages.router()
 class Decision(BaseModel):
     # Those that the page showed, with spaces between.
     fingerprints: str
+    note: str = ""
     then: str = "/review"
 
 
@@ -22,6 +23,8 @@ class Decision(BaseModel):
 async def accept_host_keys(
     page: pages.Approving, address: AddressInPath, decision: Annotated[Decision, Form()]
 ) -> Response:
-    given = pages.parse(pins.Acceptance, {"fingerprints": decision.fingerprints.split()})
+    given = pages.parse(
+        pins.Acceptance, {"fingerprints": decision.fingerprints.split(), "note": decision.note}
+    )
     pinned = await page.runtime.write(pins.accept, page.who, address, given)
     return pages.go_to(decision.then, f"Pinned the new host keys of {pinned['name']}.")

@@ -24,4 +24,7 @@ async def refresh_instance(page: pages.Reading, address: AddressInPath) -> Respo
     vm = await page.runtime.read(listing.find, page.who, address)
     refresher: Refresher = page.request.app.state.refresher
     await refresher.by_name(page.who, vm.project, vm.zone, vm.name)
-    return pages.go_to(f"/vms/{vm.ref}", f"{vm.name} will be read ahead of its turn.")
+    toast = f"{vm.name} will be read ahead of its turn."
+    if not vm.selected:
+        toast = f"No source selects {vm.name}, so it is not read. Its labels will be checked again."
+    return pages.go_to(f"/vms/{vm.ref}", toast)

@@ -3,10 +3,10 @@
 from typing import Annotated
 
 from fastapi import Form, Response
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from broker.dashboard import pages
-from broker.dashboard.queries import search
+from broker.dashboard.queries import held_keys, incident
 from broker.dashboard.templating import counted
 from broker.errors import Problem
 from broker.keys import actions, previews
@@ -26,7 +26,9 @@ def _split(key: str) -> dict[str, str]:
     return dict(zip(KeyAddress.model_fields, str(key).split("/", 3), strict=False))
 
 
-class Decision(BaseModel):
+class Decision(incident.Selection):
+    """It names keys, or else selects the VMs whose approved keys it means."""
+
     key: list[Annotated[KeyAddress, BeforeValidator(_split)]] = Field(
         [], max_length=actions.MAX_KEYS
     )
@@ -34,15 +36,11 @@ class Decision(BaseModel):
     confirmation: str = ""
     then: Annotated[str, AfterValidator(pages.local)] = "/review"
 
-    @property
-    def batch(self) -> actions.Batch:
-        return actions.Batch(keys=self.key, waive=WAIVED_BY_DEFAULT, note=self.note.strip() or None)
-
 
 @router.get("/review")
 async def show_held_keys(page: pages.Reading) -> Response:
-    wanted = page.filters(search.Search).model_copy(update={"held": True})
-    found = await page.runtime.read(search.find, page.who, wanted)
+    wanted = page.filters(held_keys.Review)
+    found = await page.runtime.read(held_keys.find, page.who, wanted)
     changed = (await page.runtime.read(hosts.page, page.who, CHANGED_HOSTS))["host_keys"]
     return await page.show("review.html", wanted=wanted, found=found, changed_hosts=changed)
 
@@ -51,7 +49,7 @@ async def show_held_keys(page: pages.Reading) -> Response:
 async def confirm_action(
     page: pages.Approving, action: Action, decision: Annotated[Decision, Form()]
 ) -> Response:
-    if not decision.key:
+    if not (decision.key or decision.given):
         return pages.go_to(decision.then, "Select at least one key first.")
     return await _ask(page, action, decision)
 
@@ -60,15 +58,17 @@ async def confirm_action(
 async def carry_out_action(
     page: pages.Approving, action: Action, decision: Annotated[Decision, Form()]
 ) -> Response:
+    batch = await _batch(page, decision)
     try:
         result = await previews.confirm(
-            page.runtime, page.who, action, decision.batch, decision.confirmation
+            page.runtime, page.who, action, batch, decision.confirmation
         )
     except Refusal:
         return await _ask(page, action, decision, changed=True)
     # Keys that the preview showed as skipped need no second mention.
     refused = [outcome for outcome in result["keys"] if outcome["code"] == "state_changed"]
-    summary = f"{action.done} {counted(sum(key['done'] for key in result['keys']), 'key')}."
+    done = "Revoked" if decision.given and action is Action.REJECT else action.done
+    summary = f"{done} {counted(sum(key['done'] for key in result['keys']), 'key')}."
     if not refused:
         return pages.go_to(decision.then, summary)
     return await page.show("refused.html", summary=summary, refused=refused, then=decision.then)
@@ -77,9 +77,20 @@ async def carry_out_action(
 async def _ask(
     page: pages.PageRequest, action: Action, decision: Decision, changed: bool = False
 ) -> Response:
-    preview = await page.runtime.read(previews.preview, page.who, action, decision.batch)
+    preview = await page.runtime.read(
+        previews.preview, page.who, action, await _batch(page, decision)
+    )
     for outcome in preview["keys"]:
         if outcome["name"] is None:
             raise Problem(404, "unknown_instance", outcome["detail"] or "")
     values = {"action": action, "preview": preview, "decision": decision, "changed": changed}
     return await page.show("confirm.html", **values)
+
+
+async def _batch(page: pages.PageRequest, decision: Decision) -> actions.Batch:
+    """A selection is looked up each time, so a member that came since the preview is noticed."""
+    keys = decision.key or [
+        KeyAddress.model_validate(key, extra="ignore")
+        for key in await page.runtime.read(incident.approved_keys, page.who, decision)
+    ]
+    return actions.Batch(keys=keys, waive=WAIVED_BY_DEFAULT, note=decision.note.strip() or None)

@@ -25,8 +25,11 @@ async def show_icon() -> Response:
 
 
 @router.get("/sign-in")
-async def ask_for_token(request: Request, then: str = "/") -> Response:
-    return pages.render(request, "sign_in.html", then=then, refusal=None)
+async def ask_for_token(request: Request, then: str = "/", unsent: bool = False) -> Response:
+    refusal = (
+        "You were signed out, so nothing was done. Sign in, and try again." if unsent else None
+    )
+    return pages.render(request, "sign_in.html", then=then, refusal=refusal)
 
 
 @router.post("/sign-in")

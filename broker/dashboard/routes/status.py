@@ -1,12 +1,14 @@
 """Sources, masters and events."""
 
+from urllib.parse import urlencode
+
 from fastapi import Response
 
 from broker.auth import visibility
 from broker.dashboard import pages
 from broker.events import timeline
 from broker.events.types import EventType
-from broker.instances import sources
+from broker.instances import fixes, sources
 from broker.minions import masters
 from broker.runtime import queries
 
@@ -20,6 +22,7 @@ async def show_sources(page: pages.Reading) -> Response:
         sources=await page.runtime.read(sources.describe, page.who),
         removed_projects=await page.runtime.read(sources.describe_removed, page.who),
         masters=await page.runtime.read(masters.describe, page.who),
+        doctor={source.name: fixes.doctor(source) for source in page.runtime.settings.sources},
         speed=page.runtime.settings.compute.speed,
     )
 
@@ -37,6 +40,7 @@ async def show_events(page: pages.Reading) -> Response:
         "events.html",
         window=window,
         timeline=await page.runtime.read(timeline.read, page.who, window),
+        export=f"/v1/events/export?{urlencode(window.filters(), doseq=True)}",
         types=list(EventType),
         sources=visibility.sources(page.runtime.settings, page.who),
     )

@@ -17,6 +17,7 @@ class FormValues(BaseModel):
     scope: str = "read"
     projects: list[str] = []
     expires_in_seconds: str = ""
+    note: str = ""
 
 
 @router.get("/tokens")
@@ -38,9 +39,12 @@ async def create_token(page: pages.Administering, typed: Annotated[FormValues, F
 
 @router.post("/tokens/{name}/revoke")
 async def revoke_token(
-    page: pages.Administering, name: tokens.Name, token_id: Annotated[str, Form()] = ""
+    page: pages.Administering,
+    name: tokens.Name,
+    token_id: Annotated[str, Form()] = "",
+    note: pages.Note = None,
 ) -> Response:
-    await page.runtime.write(tokens.revoke, page.who, name, token_id or None)
+    await page.runtime.write(tokens.revoke, page.who, name, token_id or None, note)
     return pages.go_to("/tokens", f"Revoked {name}.")
 
 

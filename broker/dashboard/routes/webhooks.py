@@ -3,7 +3,7 @@
 from typing import Annotated
 
 from fastapi import Form, Response
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from broker.auth import visibility
 from broker.dashboard import pages
@@ -17,6 +17,8 @@ from broker.runtime import queries
 router = pages.router()
 
 PATH = "/webhooks/{endpoint}"
+ATTEMPTS_SHOWN = 20
+_EDITABLE = ("url", "description", "types", "sources")
 
 
 class FormValues(BaseModel):
@@ -24,6 +26,13 @@ class FormValues(BaseModel):
     description: str = ""
     types: list[str] = []
     sources: list[str] = []
+    note: str = ""
+
+
+class EditValues(FormValues):
+    # The fields as the page showed them, in JSON. Only what differs from them is saved, so that
+    # one operator's edit doesn't undo another's.
+    shown: str = Field("{}", exclude=True)
 
 
 @router.get("/webhooks")
@@ -42,13 +51,39 @@ async def add_endpoint(page: pages.Administering, typed: Annotated[FormValues, F
 
 @router.get(PATH)
 async def show_endpoint(page: pages.Administering, endpoint: EndpointId) -> Response:
-    wanted = page.filters(AttemptListing)
+    wanted = page.filters(AttemptListing).model_copy(update={"limit": ATTEMPTS_SHOWN + 1})
+    attempts = await page.runtime.read(endpoints.attempt_log, page.who, endpoint, wanted)
     return await page.show(
         "webhook.html",
         endpoint=await page.runtime.read(endpoints.get, page.who, endpoint),
-        attempts=await page.runtime.read(endpoints.attempt_log, page.who, endpoint, wanted),
+        attempts=attempts[:ATTEMPTS_SHOWN],
+        older=attempts[-2]["number"] if len(attempts) > ATTEMPTS_SHOWN else None,
         wanted=wanted,
     )
+
+
+@router.get(f"{PATH}/edit")
+async def show_editor(page: pages.Administering, endpoint: EndpointId) -> Response:
+    now = await page.runtime.read(endpoints.get, page.who, endpoint)
+    shown = FormValues.model_validate({name: value for name, value in now.items() if value})
+    typed = EditValues(**shown.model_dump(), shown=shown.model_dump_json())
+    return await _form(page, "webhook_edit.html", typed, None, endpoint_id=endpoint, live=False)
+
+
+@router.post(f"{PATH}/edit")
+async def edit(
+    page: pages.Administering, endpoint: EndpointId, typed: Annotated[EditValues, Form()]
+) -> Response:
+    try:
+        with pages.refusing_malformed():
+            shown = FormValues.model_validate_json(typed.shown)
+            given = {name: getattr(typed, name) for name in (*_EDITABLE, "note")}
+            changed = {name: v or None for name, v in given.items() if v != getattr(shown, name)}
+            wanted = endpoints.Edit.model_validate(changed)
+        await endpoints.edit(page.runtime, page.who, endpoint, wanted)
+    except Problem as refusal:
+        return await _form(page, "webhook_edit.html", typed, refusal, endpoint_id=endpoint)
+    return pages.go_to(f"/webhooks/{endpoint}", "Saved. It keeps its place and its secret.")
 
 
 @router.post(f"{PATH}/test")
@@ -60,9 +95,12 @@ async def send_test(page: pages.Administering, endpoint: EndpointId) -> Response
 
 @router.post(f"{PATH}/replay")
 async def replay(
-    page: pages.Administering, endpoint: EndpointId, after: Annotated[queries.Revision, Form()]
+    page: pages.Administering,
+    endpoint: EndpointId,
+    after: Annotated[queries.Revision, Form()],
+    note: pages.Note = None,
 ) -> Response:
-    replayed = await page.runtime.write(endpoints.replay, page.who, endpoint, after)
+    replayed = await page.runtime.write(endpoints.replay, page.who, endpoint, after, note)
     return pages.go_to(f"/webhooks/{endpoint}", replayed["outcome"])
 
 
@@ -79,13 +117,18 @@ async def resume(page: pages.Administering, endpoint: EndpointId) -> Response:
 
 
 @router.post(f"{PATH}/rotate")
-async def rotate(page: pages.Administering, endpoint: EndpointId) -> Response:
-    return await _show_secret(page, await page.runtime.write(endpoints.rotate, page.who, endpoint))
+async def rotate(
+    page: pages.Administering, endpoint: EndpointId, note: pages.Note = None
+) -> Response:
+    rotated = await page.runtime.write(endpoints.rotate, page.who, endpoint, note)
+    return await _show_secret(page, rotated)
 
 
 @router.post(f"{PATH}/delete")
-async def delete(page: pages.Administering, endpoint: EndpointId) -> Response:
-    await page.runtime.write(endpoints.delete, page.who, endpoint)
+async def delete(
+    page: pages.Administering, endpoint: EndpointId, note: pages.Note = None
+) -> Response:
+    await page.runtime.write(endpoints.delete, page.who, endpoint, note)
     return pages.go_to("/webhooks", "Deleted the endpoint.")
 
 
@@ -97,12 +140,23 @@ async def _show_secret(page: pages.PageRequest, endpoint: endpoints.WithSecret) 
 
 
 async def _listing(page: pages.PageRequest, typed: FormValues, refusal: Problem | None) -> Response:
+    listed = await page.runtime.read(endpoints.describe, page.who)
+    return await _form(page, "webhooks.html", typed, refusal, endpoints=listed)
+
+
+async def _form(
+    page: pages.PageRequest,
+    template: str,
+    typed: FormValues,
+    refusal: Problem | None,
+    **values: object,
+) -> Response:
     return await page.show(
-        "webhooks.html",
+        template,
         refusal.status if refusal else 200,
-        endpoints=await page.runtime.read(endpoints.describe, page.who),
         types=list(EventType),
-        sources=visibility.sources(page.runtime.settings, page.who),
+        sources=[source.name for source in visibility.sources(page.runtime.settings, page.who)],
         typed=typed,
         refusal=refusal,
+        **values,
     )

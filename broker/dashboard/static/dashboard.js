@@ -1,16 +1,11 @@
 // Conveniences on top of pages that are plain links and forms.
 
+import "./forms.js";
 import { refresh } from "./live.js";
+import { on } from "./on.js";
 
 const TYPING_MS = 150;
 const TOAST_MS = 6000;
-
-function on(type, selector, handle) {
-  document.addEventListener(type, (event) => {
-    const target = event.target.closest?.(selector);
-    if (target) handle(target, event);
-  });
-}
 
 // Toasts
 
@@ -61,18 +56,6 @@ on("click", "[data-copy]", async (button) => {
   }
 });
 
-// Asking for confirmation
-
-on("submit", "[data-confirm]", (form, event) => {
-  event.preventDefault();
-  const dialog = document.getElementById("confirm");
-  dialog.querySelector("#question").textContent = form.dataset.confirm;
-  dialog.querySelector("[value=yes]").textContent = form.querySelector("button").textContent;
-  dialog.returnValue = "";
-  dialog.onclose = () => dialog.returnValue === "yes" && form.submit();
-  dialog.showModal();
-});
-
 // Selecting keys
 
 const keyBoxes = () => [...document.querySelectorAll("[form=bulk]")];
@@ -89,3 +72,15 @@ function countSelected() {
 on("change", "#select-all", (all) => keyBoxes().forEach((box) => (box.checked = all.checked)));
 on("change", "#held", countSelected);
 document.addEventListener("updated", countSelected);
+
+// The ticks outlast a look at the confirmation, unless it is confirmed.
+const ticked = () => keyBoxes().filter((box) => box.checked).map((box) => box.value);
+on("submit", "#bulk", () => sessionStorage.setItem("ticked", ticked().join(" ")));
+on("submit", "#decision", () => sessionStorage.removeItem("ticked"));
+
+if (keyBoxes().length) {
+  const earlier = sessionStorage.getItem("ticked")?.split(" ") ?? [];
+  sessionStorage.removeItem("ticked");
+  for (const box of keyBoxes()) box.checked ||= earlier.includes(box.value);
+  countSelected();
+}

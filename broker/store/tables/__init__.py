@@ -1,7 +1,7 @@
 """What the broker remembers."""
 
 from broker.store.columns import Base
-from broker.store.tables.access import SignIn, Token
+from broker.store.tables.access import SentForm, SignIn, Token
 from broker.store.tables.health import Outage, SourceHealth
 from broker.store.tables.instances import Attribute, Ban, Instance, Key, Label, Pause
 from broker.store.tables.log import Event, Head, SourceName
@@ -32,6 +32,7 @@ __all__ = [
     "Outage",
     "Pause",
     "PollRequest",
+    "SentForm",
     "SignIn",
     "SourceHealth",
     "SourceName",

@@ -32,3 +32,12 @@ class SignIn(Base):
     token_digest: Mapped[str] = mapped_column(ForeignKey("tokens.digest", ondelete="CASCADE"))
     is_link: Mapped[bool]
     expires_at: Mapped[datetime]
+
+
+class SentForm(Base):
+    """A form of the dashboard that has acted, by the hash of its id."""
+
+    __tablename__ = "sent_forms"
+
+    digest: Mapped[str] = mapped_column(primary_key=True)
+    sent_at: Mapped[datetime]

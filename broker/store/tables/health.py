@@ -23,6 +23,8 @@ class SourceHealth(Base):
     listing_seconds: Mapped[float | None]
     check_lag_seconds: Mapped[float | None]
     unreachable: Mapped[list[str]]
+    # Those, and the zones whose reads all fail.
+    failing_zones: Mapped[list[str]] = mapped_column(default=list)
     faults: Mapped[list[dict[str, Any]]] = mapped_column(JSON)
     failing_since: Mapped[datetime | None]
 

@@ -10,9 +10,14 @@ from broker.model import STOPPED, Flag, KeyState, Revocation, Stage
 from broker.store.columns import AnyText, Base, index_where, unique_where
 from broker.store.tables.ssh import HostKeys
 
-# The list is not empty. A query must use these very words for the database to use their index.
-# With `<> '[]'`, PostgreSQL would expect most rows to match, and read the whole table.
-FLAGGED = """CAST(read_flags AS TEXT) LIKE '["%'"""
+# The few VMs that may need attention. A query must use these very words for the database to use
+# their index. With `<>` in the last two terms, PostgreSQL would expect most rows to match.
+SUSPECT = (
+    "(gone_at IS NULL AND (stage <> 'ready' OR highstate_failed OR source_flag IS NOT NULL"
+    " OR key_flag IS NOT NULL OR read_fault IS NOT NULL OR guest_error IS NOT NULL"
+    """ OR CAST(read_flags AS TEXT) LIKE '["%'"""
+    " OR NULLIF(claimed_minion_id, minion_id) = claimed_minion_id))"
+)
 
 
 def _instance_key() -> Mapped[str]:
@@ -27,14 +32,13 @@ class Instance(Base):
         index_where(
             "existing_instances", "gone_at IS NULL", "source", "stage", "project", "gone_at"
         ),
-        index_where("unready_instances", "stage <> 'ready'", "stage"),
-        index_where("instances_with_a_key_flag", "key_flag IS NOT NULL", "key_flag"),
-        index_where("flagged_instances", FLAGGED, "ref"),
+        index_where("suspect_instances", SUSPECT, "name"),
         # These two hold all that the dashboard's charts and its list read, so it skips the table.
         index_where(
             "instances_for_charts",
             "gone_at IS NULL",
-            *("group", "source", "template", "stage", "seconds_to_approval", "project", "gone_at"),
+            *("group", "source", "template", "stage", "status"),
+            *("seconds_to_approval", "project", "gone_at"),
         ),
         index_where(
             "instances_for_sorting",
@@ -67,6 +71,7 @@ class Instance(Base):
     disks: Mapped[list[dict[str, str | bool]]] = mapped_column(JSON)
     salt_master: Mapped[str | None] = mapped_column(AnyText)
     metadata_demands_proof: Mapped[bool] = mapped_column(default=False)
+    startup_script: Mapped[str | None]
     status_since: Mapped[datetime]
     gone_at: Mapped[datetime | None]
 
@@ -93,12 +98,14 @@ class Instance(Base):
     unreadable_since: Mapped[datetime | None]
     published_at: Mapped[datetime | None]
     guest_status: Mapped[str | None] = mapped_column(AnyText)
+    guest_error: Mapped[str | None] = mapped_column(AnyText)
+    claimed_minion_id: Mapped[str | None]  # escaped, since PostgreSQL's text can't hold a NUL
 
-    # What masters report. `ready` is what a wait for `ready` needs; see `why.restage`.
+    # What masters report. `ready` is what a wait for `ready` needs; see `stages.restage`.
     ready: Mapped[bool] = mapped_column(default=False)
     joined_at: Mapped[datetime | None]  # with the key that is approved now
     highstate: Mapped[dict[str, Any] | None] = mapped_column(JSON(none_as_null=True))
-    highstate_failed: Mapped[bool] = mapped_column(default=False, index=True)
+    highstate_failed: Mapped[bool] = mapped_column(default=False)
     highstate_succeeded_at: Mapped[datetime | None]
 
     keys: Mapped[dict[str, "Key"]] = relationship(
