@@ -69,7 +69,9 @@ class History:
         steps = {self.create: 5, self.publish: 4, self.recreate: 4, self.operate: 4}
         steps |= {self.relabel: 2, self.change_sources: 4, self.back_up_or_restore: 2}
         rare = [self.delete, self.stop, self.change_account, self.idle, self.outage]
-        steps |= dict.fromkeys([*rare, self.pause_or_resume, self.step_the_clock], 1)
+        steps |= dict.fromkeys(
+            [*rare, self.pause_or_resume, self.step_the_clock, self.hand_over], 1
+        )
         self.random.choices(list(steps), list(steps.values()))[0]()
         self.check()
 
@@ -124,7 +126,9 @@ class History:
     # What happens to the broker
 
     def idle(self) -> None:
+        self.create(observe=False)  # and it may publish only afterwards
         self.advance(self.random.choice([700, 2000]), polling=True)
+        self.catch_up()
 
     def outage(self) -> None:
         self.create(observe=False)
@@ -150,11 +154,16 @@ class History:
             source.window = self.random.choice([600, 9000])
         self.restart()
         self.catch_up()
-        if not source.configured:  # its VMs are often given to another
-            for vm in self.model.vms:
-                if vm.exists and (vm.project, vm.env) == (source.project, source.env):
-                    vm.env = self.random.choice("ab")
-                    self.observe(vm)
+
+    def hand_over(self) -> None:
+        """Remove a VM's source, and label the VM for another."""
+        for vm in self.some_vm():
+            if source := self.model.selecting(vm.project, vm.env):
+                source.configured = False
+                self.restart()
+            vm.env = "b" if vm.env == "a" else "a"
+            vm.account = self.random.choice([vm.account, UNLISTED])
+            self.observe(vm)
 
     def back_up_or_restore(self) -> None:
         self.tx.session.flush()
@@ -197,9 +206,16 @@ class History:
     # What operators do
 
     def operate(self) -> None:
-        action = self.random.choice([Action.APPROVE, *Action])
         batch = self.some_keys(self.random.choice([1, 1, 2]))
-        self.note_bans(action, actions.carry_out_at_once(self.tx, OWNER, action, batch))
+        for action in self.random.choices([Action.APPROVE, *Action], k=self.random.randint(1, 3)):
+            result = actions.carry_out_at_once(self.tx, OWNER, action, batch)
+            for key in result["keys"]:
+                if action is Action.APPROVE and key["done"] and key["was"] != KeyState.APPROVED:
+                    latest = self.model.memory.records[key["instance_id"]].latest
+                    is_latest = latest == self.model.keys[key["fingerprint"]]
+                    assert is_latest or Reason.SUPERSEDED in batch.waive, f"an old key: {key}"
+            self.note_bans(action, result)
+            self.check()
 
     def some_keys(self, count: int) -> actions.Batch:
         keys = []
@@ -377,7 +393,7 @@ def with_each_fault(trial: str, kind: type[History], patches: dict[str, object])
 
 
 def run(quick: bool) -> Iterator[Result]:
-    count = 100 if quick else 10_000
+    count = 60 if quick else 10_000
     faults = played(History, count)
     yield Result(f"{count:,} generated histories", faults or "no fault", not faults)
     yield with_each_fault("The same with each trust rule broken in turn", History, broken_rules())

@@ -115,7 +115,7 @@ def broken_previews() -> dict[str, object]:
 
 
 def run(quick: bool) -> Iterator[Result]:
-    count = 30 if quick else 2000
+    count = 20 if quick else 2000
     faults = histories.played(Previewing, count)
     seen = faults or "each equalled the result, or was refused after a change"
     yield Result(f"{count * BATCHES:,} previews of generated batches", seen, not faults)

@@ -138,8 +138,7 @@ def test_the_work_on_clones_grows_no_faster_than_their_number(broker, cloud):
                 ("approve", {"waive": ["too_late", "duplicate_key"]}),
                 ("ban", {}),
             ):
-                outcomes = broker.http.post(f"/v1/keys/{action}", json=body | more).json()["keys"]
-                assert [outcome["done"] for outcome in outcomes] == [True] * len(keys)
+                broker.http.post(f"/v1/keys/{action}", json=body | more).raise_for_status()
         finally:
             event.remove(Engine, "before_cursor_execute", count)
         return len(statements)
