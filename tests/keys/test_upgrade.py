@@ -1,0 +1,24 @@
+import shutil
+import sqlite3
+from contextlib import closing
+
+from sqlalchemy import select
+
+from broker.config import Settings
+from broker.store.database import Database
+from broker.store.tables import Instance, Key
+from tests.store.samples import FORMATS
+
+
+def test_an_upgrade_finds_who_approved_each_key_even_a_revoked_one(tmp_path):
+    file = shutil.copy(FORMATS / "0002.sqlite", tmp_path)
+    with closing(sqlite3.connect(file)) as old, old:
+        old.execute("UPDATE keys SET decided_by = 'ann' WHERE state = 'approved'")
+        old.execute(
+            "UPDATE events SET body = CAST(json_set(CAST(body AS TEXT), '$.data.decided_by', 'bob')"
+            " AS BLOB) WHERE type = 'key.approved'"
+            " AND ref IN (SELECT ref FROM instances WHERE name = 'banned')"
+        )
+    with Database(Settings(database=f"sqlite:///{file}")) as opened, opened.read() as db:
+        approvers = dict(db.session.execute(select(Instance.name, Key.approved_by).join(Key)).all())
+    assert approvers == {"web": "ann", "banned": "bob", "deleted": None, "late": None}
