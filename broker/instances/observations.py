@@ -12,6 +12,7 @@ from broker import pem
 from broker.events.types import EventType
 from broker.instances import outages, stages, updates, views
 from broker.instances.facts import Facts, Reading
+from broker.instances.minion_ids import MinionIds
 from broker.instances.tracking import Tracked
 from broker.keys import trust
 from broker.keys.decisions import Decisions
@@ -58,13 +59,18 @@ def record(tx: Transaction, observations: Sequence[Observation]) -> list[Tracked
         known[s.ref] for s in observations if s.ref in known and _needs_review(known[s.ref], s)
     )
     decisions.prepare(list(judged))
-    tracked = [_record(tx, decisions, known, seen) for seen in observations]
+    ids = MinionIds(tx, {s.facts.name for s in observations if s.facts and s.ref not in known})
+    tracked = [_record(tx, decisions, ids, known, seen) for seen in observations]
     decisions.review_affected()
     return tracked
 
 
 def _record(
-    tx: Transaction, decisions: Decisions, known: dict[str, Instance], seen: Observation
+    tx: Transaction,
+    decisions: Decisions,
+    ids: MinionIds,
+    known: dict[str, Instance],
+    seen: Observation,
 ) -> Tracked | None:
     vm = known.get(seen.ref)
     if vm is None:
@@ -90,7 +96,7 @@ def _record(
     with tx.session.no_autoflush:
         if seen.facts:
             _apply_facts(tx, vm, seen.facts)
-        _assign_source(tx, vm)
+        _assign_source(tx, ids, vm)
         _note_read(tx, vm, seen)
         tx.session.add(vm)
 
@@ -127,7 +133,7 @@ def _apply_facts(tx: Transaction, vm: Instance, facts: Facts) -> None:
         setattr(vm, field.name, getattr(facts, field.name))
 
 
-def _assign_source(tx: Transaction, vm: Instance) -> None:
+def _assign_source(tx: Transaction, ids: MinionIds, vm: Instance) -> None:
     """A VM belongs to the first source that selects it, until an approval freezes that."""
     selecting = tx.settings.source_for(vm.project, vm.labels)
     # An approved key can be left behind in a removed source. If that comes back, so does the VM.
@@ -138,10 +144,10 @@ def _assign_source(tx: Transaction, vm: Instance) -> None:
     frozen = any(key.approved_at for key in vm.keys.values())
     if selecting and not (frozen and own):
         own = selecting
+    if own and not frozen:
+        ids.assign(vm, own)
     if own:
         vm.source = own.name
-    if own and not frozen:
-        vm.minion_id = own.name_minion(vm.zone, vm.name, vm.instance_id)
     vm.selected = selecting is not None
     vm.proof_demanded = vm.metadata_demands_proof or bool(own and own.require_proof)
     if own is None:

@@ -79,6 +79,7 @@ def store_ban(tx: Transaction, vm: tables.Instance, ban: Ban, audit: Audit) -> N
 def store_vm(tx: Transaction, vm: tables.Instance, case: Case, actor: str | None) -> None:
     if (vm.minion_id, vm.key_flag) != (case.minion_id, case.flag):
         before = description(vm)
+        vm.id_is_kept |= vm.minion_id != case.minion_id  # only an adoption changes it here
         vm.minion_id, vm.key_flag = case.minion_id, case.flag
         updates.announce(tx, vm, before, actor)
     stages.restage(tx, vm)

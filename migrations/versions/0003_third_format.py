@@ -57,6 +57,7 @@ def _pin_host_keys() -> None:
         " SELECT ref, '{}', '{}', created_at, false, false FROM instances WHERE gone_at IS NULL"
         " AND ref IN (SELECT ref FROM attributes WHERE path >= 'hostkeys/' AND path < 'hostkeys0')"
     )
+    _mark_kept_ids()
 
 
 def _rename_columns() -> None:
@@ -337,3 +338,17 @@ def _store_proofs() -> None:
         op.add_column(table, sa.Column(name, sa.Boolean, nullable=False, server_default=sa.false()))
     op.add_column("instances", sa.Column("proof_digest", _text()))
     op.add_column("instances", sa.Column("proof_fault", sa.LargeBinary))
+
+
+def _mark_kept_ids() -> None:
+    kept = sa.Column("id_is_kept", sa.Boolean(), nullable=False, server_default=sa.false())
+    op.add_column("instances", kept)
+    # Adoptions left no record, and the template is unknown here. So this marks each id that an
+    # operator approved, unless a template surely made it. Where the template did make it, a
+    # successor inherits the id that it would have had anyway.
+    op.execute(
+        "UPDATE instances SET id_is_kept = true"
+        " WHERE minion_id <> name || '.' || zone || '.c.' || project || '.internal'"
+        " AND minion_id NOT LIKE '%' || instance_id || '%'"
+        " AND ref IN (SELECT ref FROM keys WHERE approved_by IS NOT NULL)"
+    )

@@ -78,6 +78,8 @@ class Instance(Base):
     # Where the settings place it.
     source: Mapped[str]
     minion_id: Mapped[str] = mapped_column(index=True)
+    # Its id came from a master, at its own adoption or a predecessor's, and not from the template.
+    id_is_kept: Mapped[bool] = mapped_column(default=False)
     selected: Mapped[bool]
     source_flag: Mapped[Flag | None]
     # By its metadata or by its source.
