@@ -18,8 +18,8 @@ from tests.support.broker import Broker, eventually
 from tests.support.browser import chromium
 
 PICTURE = Path(__file__).parent.parent / "docs" / "images" / "dashboard.png"
-# A wrong service account, a late key, a swapped key and a shared one.
-HELD_KEYS = 4
+# A wrong service account, a late key, a swapped key, a forged one and a shared one.
+HELD_KEYS = 5
 
 
 @contextmanager

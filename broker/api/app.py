@@ -10,7 +10,7 @@ from starlette.types import ASGIApp
 from broker.api import metrics, problems
 from broker.api.auth import Authenticator
 from broker.api.guard import Guard
-from broker.api.routes import instances, keys, probes, status, tokens, waiting, webhooks
+from broker.api.routes import instances, keys, probes, ssh, status, tokens, waiting, webhooks
 from broker.instances.refresh import Refresher
 from broker.runtime.runtime import Runtime
 from broker.waits.open_waits import OpenWaits
@@ -32,7 +32,7 @@ async def serving(runtime: Runtime, add_pages: Callable[[FastAPI], None]) -> Asy
     app.state.waits = waits = OpenWaits(runtime)
     app.state.refresher = Refresher(runtime)
     problems.install(app)
-    for routes in (waiting, instances, keys, status, webhooks, tokens, probes):
+    for routes in (waiting, instances, keys, ssh, status, webhooks, tokens, probes):
         app.include_router(routes.router)
     metrics.install(app)
     add_pages(app)

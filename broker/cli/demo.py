@@ -49,6 +49,10 @@ Find out why a VM is stuck, and let it in:
   broker why {demo.TOO_LATE.name}
   broker keys approve {demo.TOO_LATE.name} --yes
 
+See a forged key being held, since root never vouched for it:
+
+  broker why {demo.KEY_FORGED.name}
+
 Wait for a whole group, as Terraform would:
 
   broker wait --project {demo.PROD} --group {demo.STEADY_GROUP} --count {demo.STEADY_SIZE}
@@ -177,7 +181,8 @@ def _greet(url: str, token: str, link: str, cloud: "Control") -> None:
     from broker.emulator import demo
 
     with _api(url, token) as api, suppress(httpx.TransportError):
-        for place, what in ((demo.HEALTHY, "ready"), (demo.TOO_LATE, "salt/minion-pub")):
+        held = [(place, "salt/minion-pub") for place in (demo.TOO_LATE, demo.KEY_FORGED)]
+        for place, what in [(demo.HEALTHY, "ready"), *held]:
             api.get("/wait", params={"for": what, "timeout": 60, **place._asdict()})
         metadata = f"http://{cloud.get(*demo.HEALTHY).metadata_host}/computeMetadata/v1"
         guest = f"{metadata}/instance/guest-attributes"

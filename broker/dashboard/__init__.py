@@ -8,7 +8,6 @@ from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
-from broker.api.routes import ssh
 from broker.dashboard import pages
 from broker.dashboard.routes import (
     fleet,
@@ -25,7 +24,6 @@ from broker.errors import Problem
 
 
 def install(app: FastAPI) -> None:
-    app.include_router(ssh.router)
     for routes in (fleet, review, incident, instance, host_keys, status, webhooks, tokens, sign_in):
         app.include_router(routes.router)
     app.mount("/static/swagger", _Assets(packages=[("fastapi_swagger", "resources")]))

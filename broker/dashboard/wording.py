@@ -86,6 +86,7 @@ FLAG_TROUBLES = {
 REASONS = {
     Reason.INVALID_KEY: "Invalid key",
     Reason.BANNED: "Banned",
+    Reason.UNPROVEN: "Unproven",
     Reason.KEY_CHANGED: "Key changed",
     Reason.SUPERSEDED: "Superseded",
     Reason.SERVICE_ACCOUNT: "Unlisted service account",

@@ -58,6 +58,7 @@ HIGHSTATE_FAILS = Place(PROD, ZONES[1], "reports-1")
 ATTRIBUTES_OFF = Place(PROD, ZONES[0], "cache-1")
 WRONG_ACCOUNT = Place(PROD, ZONES[2], "scratchpad")
 KEY_SWAPPED = Place(PROD, ZONES[0], "bastion")
+KEY_FORGED = Place(PROD, ZONES[2], "sandbox")  # root has vouched for nothing
 TOO_LATE = Place(PROD, ZONES[1], "billing-legacy")
 HOST_KEY_SWAPPED = Place(PROD, ZONES[2], "sftp")  # runs no Salt
 NOT_SELECTED = Place(PROD, ZONES[0], "vpn-gateway")
@@ -73,7 +74,11 @@ CHURN_SECONDS = 15.0
 RECREATE_SECONDS = 45.0
 SWAP_SECONDS = 12.0
 
-_GUEST_METADATA = {"bootstrap-salt-master": "salt.internal", "bootstrap-script": "true"}
+_GUEST_METADATA = {
+    "bootstrap-salt-master": "salt.internal",
+    "bootstrap-script": "true",
+    "bootstrap-proof": "serial",
+}
 
 Story = Iterator[float]
 
@@ -135,6 +140,7 @@ class DemoFleet:
         self._create(NOT_SELECTED, "vpn", labels={"role": "vpn"})
         self._begin(self._boot(self._create(WRONG_ACCOUNT, "dev", service_account="default")))
         self._begin(self._boot(self._create(TOO_LATE, "billing", age_seconds=400 * 86400)))
+        self._create(KEY_FORGED, "dev", attributes={"salt/minion-pub": _minion_key()})
         self._begin(self._swap_key(self._create(KEY_SWAPPED, "bastion")))
         self._begin(self._swap_host_key(self._create(HOST_KEY_SWAPPED, "sftp", metadata={})))
         self._begin(self._share_key([self._create(place, "ci") for place in SHARED_KEY]))
@@ -159,13 +165,19 @@ class DemoFleet:
     def _boot(self, vm: VM, pause: float = 2, key: str = "", status: str = "ready") -> Story:
         self._cloud.start(vm)
         yield pause * random.uniform(0.5, 1.5)
-        self._cloud.publish(vm, "hostkeys/ssh-ed25519", _host_key())
+        host_key, key = _host_key(), key or _minion_key()
+        self._vouch(vm, "host-keys", f"ssh-ed25519:{host_key}")
+        self._vouch(vm, "minion-key", base64.b64encode(key.encode()).decode())
+        self._cloud.publish(vm, "hostkeys/ssh-ed25519", host_key)
         self._cloud.publish(vm, "salt/minion-id", f"{vm.name}.{vm.zone}.c.{vm.project}.internal")
-        key = key or _minion_key()
-        self._cloud.write_serial(vm, _proof(vm, key))
         self._cloud.publish(vm, "salt/minion-pub", key)
         yield pause * random.uniform(0.5, 1.5)
         self._cloud.publish(vm, "bootstrap/status", status)
+
+    def _vouch(self, vm: VM, kind: str, value: str) -> None:
+        line = f"bootstrap-proof:1 {kind} {vm.instance_id} {value}"
+        check = hashlib.sha256(line.encode()).hexdigest()[:8]
+        self._cloud.write_serial(vm, f"\n{line} {check}\n")
 
     def _await_fix(self, vm: VM) -> Story:
         """There is no VM to run the script again on, so this acts as if somebody had."""
@@ -181,6 +193,7 @@ class DemoFleet:
             yield 1
 
     def _swap_key(self, vm: VM) -> Story:
+        """A process that isn't root publishes its own key, and can't vouch for it."""
         yield from self._boot(vm, pause=0)
         yield from self._until_read(vm)
         yield SWAP_SECONDS
@@ -225,12 +238,6 @@ def _minion(project: str, role: str) -> dict[str, Any]:
         "service_account": _minion_account(project),
         "metadata": _GUEST_METADATA,
     }
-
-
-def _proof(vm: VM, key: str) -> str:
-    encoded = base64.b64encode(key.encode()).decode()
-    line = f"bootstrap-proof:1 minion-key {vm.instance_id} {encoded}"
-    return f"\n{line} {hashlib.sha256(line.encode()).hexdigest()[:8]}\n"
 
 
 def _minion_key() -> str:

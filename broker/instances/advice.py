@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from broker.instances import fixes, stages
+from broker.instances.facts import PORT_UNREADABLE
 from broker.instances.stages import LinkName
 from broker.keys.reasons import KEY_FLAGS, Reason, explain_reasons, fix_for
 from broker.minions import diagnosis
@@ -75,8 +76,12 @@ class Advice:
             fix = fix_for((), self._address, vm.minion_id, key.fingerprint)
             yield f"{KEY_FLAGS[vm.key_flag]} Revoke the key, or run `{fix}`."
         if key and self._on_masters:
-            if any(other.state is KeyState.HELD for other in vm.keys.values()):
-                yield "It has published another key, which is held. The approved one is in force."
+            if held := [other for other in vm.keys.values() if other.state is KeyState.HELD]:
+                reasons = explain_reasons(map(Reason, max(held, key=relevance).reasons))
+                yield (
+                    "It has published another key, which is held. "
+                    f"{reasons} The approved one stays in force."
+                )
             if key.installed:
                 yield from self._on_masters.obstacles()
             yield from self._on_masters.not_joined()
@@ -111,9 +116,13 @@ class Advice:
         return Finding(detail, confirmed=False)
 
     def _key_published(self, holds: bool) -> Finding:
-        return (
-            Finding("It published a key.") if holds else self._obstacle() or self._silent("a key")
-        )
+        vm = self._vm
+        if not holds:
+            return self._obstacle() or self._silent("a key")
+        if (self._key or max(vm.keys.values(), key=relevance)).proven:
+            return Finding("It published a key, and root vouched for it.")
+        lack = "Root has not vouched for it" if vm.proof_demanded else "The VM demands no proof"
+        return Finding(f"It published a key. {lack}, so any process there may have done that.")
 
     def _approved(self, _: bool) -> Finding:
         vm = self._vm
@@ -138,10 +147,8 @@ class Advice:
                 " An operator banned an earlier key of this VM, and whoever had that one may still "
                 "control it. Approve this key only if you trust the VM again."
             )
-        if Reason.UNPROVEN in reasons:  # any process could have published it, so don't approve it
-            source = self._source
-            fix = fixes.set_up(self._db, vm, source, renew_script=True) if source else None
-            return Finding(f"{detail} {vm.proof_fault or ''}".strip(), fix)
+        if Reason.UNPROVEN in reasons:  # it may be anybody's, so approving it is no fix
+            return Finding(f"{detail} {vm.proof_fault or ''}".strip(), self._proof_fix())
         if Reason.INVALID_KEY in reasons:
             return Finding(detail, fixes.run_script(vm))
         return Finding(detail, fix_for(reasons, self._address, vm.minion_id, key.fingerprint))
@@ -236,6 +243,13 @@ class Advice:
     def _unreadable(self) -> Finding:
         fix = fixes.doctor(self._source) if self._source else None
         return Finding(f"It can't be read. {self._vm.read_fault}", fix)
+
+    def _proof_fix(self) -> str | None:
+        if self._source is None:
+            return None
+        if (self._vm.proof_fault or "").startswith(PORT_UNREADABLE):
+            return fixes.doctor(self._source)
+        return fixes.set_up(self._db, self._vm, self._source, renew_script=True)
 
     def _wrong_id(self) -> Finding | None:
         vm = self._vm

@@ -7,6 +7,8 @@ from datetime import datetime
 
 from broker.model import Flag
 
+PORT_UNREADABLE = "Serial port 4 can't be read."
+
 
 @dataclass(frozen=True, slots=True)
 class Facts:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from broker.config import Settings, Source
-from broker.instances.facts import Proof, Reading
+from broker.instances.facts import PORT_UNREADABLE, Proof, Reading
 from broker.instances.observations import Observation
 from broker.instances.tracking import Tracked
 from broker.pollers import schedule, serial_port
@@ -112,7 +112,7 @@ class Reader:
         try:
             text = await self.calls.read_port(vm, priority)
         except ComputeError as error:
-            return Proof(fault=f"Serial port 4 can't be read. {error.fault.detail}")
+            return Proof(fault=f"{PORT_UNREADABLE} {error.fault.detail}")
         return serial_port.parse(text, vm.instance_id, source, reading)
 
     async def _found_no_change(self, vm: Tracked, began: float, priority: Priority) -> None:

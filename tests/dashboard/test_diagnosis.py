@@ -6,6 +6,9 @@ from datetime import timedelta
 import pytest
 from sqlalchemy import update
 
+from broker.dashboard import wording
+from broker.keys.reasons import Reason
+from broker.model import Flag, Stage
 from broker.store.tables import Key
 from tests.dashboard.reading import names, ref_of, text_of
 from tests.support.broker import (
@@ -21,6 +24,7 @@ from tests.support.broker import (
 )
 from tests.support.guest import SCRIPT
 from tests.support.master import PlayedMaster
+from tests.support.serial import minion_key_line
 from tests.support.shell import Shell
 
 GUEST = {"startup-script": SCRIPT.read_text(), "bootstrap-salt-master": "salt.internal"}
@@ -230,3 +234,32 @@ def test_a_zone_that_fails_is_not_healthy_and_leaves_events(broker, boot, cloud,
         ("zone.recovered", ZONE),
     ]
     assert f"zone.failing acme-prod {ZONE}" in text_of(client.get("/events"))
+
+
+def test_proof_shows_and_an_unproven_key_is_never_advised(broker, boot, cloud, visit):
+    client = visit(broker, broker.token)
+    plain = boot("plain", attributes=working())
+    vm = boot(metadata=GUEST | {"bootstrap-proof": "serial"}, attributes=working())
+    broker.await_key(plain, "approved")
+    broker.await_key(vm, "held")
+    assert "The VM demands no proof" in link(broker, plain, "key_published")["detail"]
+    assert "No proof" in client.get(f"/vms/{ref_of(plain)}").text
+    found = link(broker, vm, "approved")
+    assert "script_runner startup" in found["cure"] and "keys approve" not in found["cure"]
+    for shown in (found["detail"], client.get("/review").text):
+        assert "Root has written nothing to serial port 4." in shown
+
+    cloud.fault("no_permission", method="getSerialPortOutput")
+    cloud.publish(vm, KEY, key := new_key().strip())
+    eventually(lambda: link(broker, vm, "approved")["cure"].startswith("broker doctor"))
+    cloud.write_serial(vm, minion_key_line(vm, key))
+    cloud.clear_faults()
+    broker.await_key(vm, "approved")
+    assert "root vouched for it" in link(broker, vm, "key_published")["detail"]
+    assert ">Proven<" in client.get(f"/vms/{ref_of(vm)}").text
+
+
+def test_every_reason_flag_and_stage_has_its_words():
+    assert wording.REASONS.keys() == set(Reason)
+    assert wording.FLAGS.keys() == wording.FLAG_MEANINGS.keys() == set(Flag)
+    assert wording.STAGES.keys() >= set(Stage)
