@@ -55,6 +55,9 @@ def test_without_the_port_proof_fails_closed(site, new_machine, joins):
     assert "remove bootstrap-proof" in machine.status
     assert KEY not in site.cloud.attributes(machine.vm)
 
+    # As Google's agent does. Otherwise the script needs an eleventh query, and waits a minute.
+    for kind, key in machine.host_keys.items():
+        site.cloud.publish(machine.vm, f"hostkeys/{kind}", key)
     site.cloud.set_metadata(machine.vm, {"bootstrap-proof": None})
     machine.run_script_again()
     joins(machine)
