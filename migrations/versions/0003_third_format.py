@@ -341,8 +341,10 @@ def _store_proofs() -> None:
 
 
 def _mark_kept_ids() -> None:
-    kept = sa.Column("id_is_kept", sa.Boolean(), nullable=False, server_default=sa.false())
-    op.add_column("instances", kept)
+    op.add_column(
+        "instances",
+        sa.Column("id_is_kept", sa.Boolean(), nullable=False, server_default=sa.false()),
+    )
     # Adoptions left no record, and the template is unknown here. So this marks each id that an
     # operator approved, unless a template surely made it. Where the template did make it, a
     # successor inherits the id that it would have had anyway.

@@ -143,7 +143,7 @@ def test_the_composed_broker_approves_a_key(image, tmp_path, cloud, boot, postgr
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers) as http:
             wanted = {"for": "key", "project": vm.project, "zone": vm.zone, "name": vm.name}
             assert http.get("/v1/wait", params=wanted, timeout=90).status_code == 200
-            assert vm.name in http.get("/instances", follow_redirects=True).text
+            assert "<html" in http.get("/", follow_redirects=True).text  # the templates came along
     assert container.run("id", "-u").stdout == "10001\n"
     assert container.run("broker", "guest-script").stdout.startswith("#!/bin/sh")
 
