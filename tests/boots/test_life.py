@@ -47,8 +47,8 @@ def test_a_vm_joins_with_proof_and_so_does_its_clone(site, master, new_machine, 
     assert machine.run("journalctl --boot --unit salt-minion").stdout.count("Started") == 1
 
 
-def test_one_salt_command_rotates_the_key(site, master, new_machine, joins):
-    machine = new_machine(proof=None)
+def test_one_salt_command_rotates_the_key_unattended(site, master, new_machine, joins):
+    machine = new_machine()
     # The harder kind of unit: stopping the minion ends all that it started.
     machine.write("/etc/systemd/system/salt-minion.service.d/a.conf", "[Service]\nKillMode=mixed")
     joins(machine.boot())
@@ -56,8 +56,6 @@ def test_one_salt_command_rotates_the_key(site, master, new_machine, joins):
 
     assert "restarts in two seconds" in run_as_documented(master, "--rotate", minion_id)
 
-    site.broker.await_key(machine.vm, "held")
-    site.act(machine.vm, "approve", machine.public_key)
     eventually(lambda: len(master.starts(minion_id)) > 1)
     joins(machine)
     assert master.key(minion_id) == machine.public_key != old

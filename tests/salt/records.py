@@ -16,7 +16,7 @@ def pem(key):
 
 
 def record(what, key, at, vm="1", by=None, minion_id="web", name="web-1", **fields):
-    """`what` is one of STATES, or why the key was revoked."""
+    """`what` is one of STATES, or why the key was revoked. "rotated" is replaced unattended."""
     decided_at = datetime(2027, 1, 1, tzinfo=UTC) + timedelta(seconds=at)
     return {
         "source": "acme",
@@ -29,8 +29,8 @@ def record(what, key, at, vm="1", by=None, minion_id="web", name="web-1", **fiel
         "fingerprint": key,
         "state": STATES.get(what, "revoked"),
         "reasons": ["banned"] if what == "banned while held" else [],
-        "revoked_because": None if what in STATES else what,
+        "revoked_because": None if what in STATES else what.replace("rotated", "replaced"),
         "decided_at": decided_at.isoformat().replace("+00:00", "Z"),
-        "decided_by": by if what in ("approved", "held", "gone") else "ops",
+        "decided_by": by if what in ("approved", "held", "gone", "rotated") else "ops",
         **fields,
     }

@@ -20,9 +20,9 @@ def replay(records, past=()):
         ledger = Ledger(db)
         for old in past:
             ledger.add(old)
-        for new in (decision for record in records for decision in decisions_in(record)):
-            why = new.outcome == "approved" and objection(new, past)
-            assert why == (new.outcome == "approved" and objection(new, ledger.about(new)))
+        for new, proven in ((d, e.get("proven")) for e in records for d in decisions_in(e)):
+            why = new.outcome == "approved" and objection(new, past, proven)
+            assert why == (new.outcome == "approved" and objection(new, ledger.about(new), proven))
             if not why:
                 past.append(new)
                 ledger.add(new)
@@ -41,8 +41,50 @@ BANNED = [A, r("banned", "A", 2)]
 GONE = [A, r("gone", "A", 2)]
 COPY = {"vm": "9", "name": "copycat"}
 LIFTED = {"unbanned_at": "2027-01-01T00:00:03Z"}
+LET_IN = {"approved_by": "ops", "approved_at": "2027-01-01T00:00:03Z"}
+
+
+def rotation(old, new, at, **fields):
+    return [r("rotated", old, at, **fields), r("approved", new, at, proven=True)]
+
 
 STORIES = {
+    "root rotates the key, twice": ([A, *rotation("A", "B", 2), *rotation("B", "C", 3)], "C"),
+    "root rotates an operator's key": ([*ROTATED, *rotation("B", "C", 3)], "C"),
+    "a rotation tells of an operator's approval that was missed": (
+        [*BANNED, r("turned down", "X", 2.5), *rotation("B", "C", 4, **LET_IN)],
+        "C",
+    ),
+    "a lifted ban holds up no rotation": (
+        [A, r("banned while held", "X", 2), r("held", "X", 3, **LIFTED), *rotation("A", "B", 4)],
+        "B",
+    ),
+    "restored: a rotation is made again": (
+        [A, *rotation("A", "B", 2), A, *rotation("A", "B", 5)],
+        "B",
+    ),
+    "restored: no rotation after a revocation": ([*BANNED, *rotation("A", "B", 5)], None),
+    "restored: nor after an older approval": (
+        [r("approved", "A", 3, by="ops"), r("rejected", "A", 4), *rotation("A", "B", 5, **LET_IN)],
+        None,
+    ),
+    "restored: nor after a rejection": (
+        [A, r("turned down", "X", 2), *rotation("A", "B", 5)],
+        None,
+    ),
+    "restored: nor after a ban": (
+        [A, r("banned while held", "X", 2), *rotation("A", "B", 5)],
+        None,
+    ),
+    "emptied: a proven key replaces": ([A, r("approved", "B", 5, proven=True)], "B"),
+    "emptied: but not back again": (
+        [A, r("approved", "B", 5, proven=True), r("approved", "A", 6, proven=True)],
+        "B",
+    ),
+    "emptied: nor a rotated key on a successor": (
+        [A, *rotation("A", "B", 2), r("gone", "B", 3), r("approved", "A", 5, "2", proven=True)],
+        None,
+    ),
     "an approval counts": ([A], "A"),
     "a deleted VM loses its key": (GONE, None),
     "a successor takes over": ([*GONE, r("approved", "B", 3, vm="2")], "B"),
@@ -152,13 +194,16 @@ def test_times_are_compared_as_times(text):
 def histories(draw):
     """What a broker with its memory intact decides about one id, with the key after each step."""
     steps, vm, key, fresh, live = [], 0, 0, 0, False
-    barred = set()
-    acts = st.sampled_from(["recreate", "keep disk", "rotate", "rejected", "banned", "approve"])
-    for at, act in enumerate(["recreate", *draw(st.lists(acts, max_size=12))]):
+    barred, approval = set(), {}
+    acts = ["recreate", "keep disk", "rotate", "prove", "rejected", "banned", "approve"]
+    for at, act in enumerate(["recreate", *draw(st.lists(st.sampled_from(acts), max_size=12))]):
         records = []
 
         def decide(what, by=None, later=0.0):
-            records.append(r(what, f"K{key}", at + later, vm=str(vm), by=by))  # noqa: B023
+            new = r(what, f"K{key}", at + later, str(vm), by, proven=act == "prove")  # noqa: B023
+            if what == "approved":
+                approval.update(approved_at=new["decided_at"], approved_by=by)
+            records.append(new | approval)  # noqa: B023
 
         if act in ("recreate", "keep disk"):
             if live:
@@ -175,6 +220,11 @@ def histories(draw):
             key = fresh = fresh + 1
             decide("approved", by="ops")
             live = True
+        elif act == "prove" and live:
+            decide("rotated")
+            barred.add(key)
+            key = fresh = fresh + 1
+            decide("approved")
         elif act == "approve" and not live:
             decide("approved", by="ops")
             barred.discard(key)
@@ -228,10 +278,11 @@ def test_old_records_in_any_order_change_nothing(history, data):
 
 @seeded
 @given(histories(), st.data())
-def test_no_automatic_approval_brings_back_a_key_that_an_operator_revoked(history, data):
+def test_no_automatic_approval_brings_back_a_key_that_was_revoked_or_replaced(history, data):
     steps, barred = history
     past = replay(flat(steps))
     choices = st.tuples(st.integers(1, 14), st.integers(1, 14), st.booleans())
     for at, (vm, key, gone) in enumerate(data.draw(st.lists(choices, max_size=8)), start=100):
-        past = replay([r("gone" if gone else "approved", f"K{key}", at, vm=str(vm))], past)
+        what = "gone" if gone else "approved"
+        past = replay([r(what, f"K{key}", at, vm=str(vm), proven=True)], past)
         assert accepted(past) not in {f"K{key}" for key in barred}

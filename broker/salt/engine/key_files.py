@@ -33,13 +33,13 @@ class Master:
 
         `forgotten` holds the ledger's approvals that the broker no longer knows.
         """
-        decisions = [decision for record in records for decision in decisions_in(record)]
+        decisions = {decision: record for record in records for decision in decisions_in(record)}
         touched = set(filter(SAFE_NAME.fullmatch, minion_ids))
         with locked_ledger(self.salt.opts) as ledger:
             update = Update(self.salt, ledger)
             with ledger.db:
                 for decision in sorted(decisions, key=chronology):
-                    touched.update(update.record(decision))
+                    touched.update(update.record(decision, decisions[decision]))
             update.sync(touched, forgotten)
             ledger.rotate_if_due(self.salt.rotate, self.rotate_seconds)
             if update.changes:
@@ -61,7 +61,7 @@ class Update:
         self.installed: dict[str, Decision] = {}
         self.conflicts: dict[str, str] = {}
 
-    def record(self, new: Decision) -> list[str]:
+    def record(self, new: Decision, record: Json) -> list[str]:
         """Put a decision in the ledger if it counts. Returns the ids that it may affect."""
         if not SAFE_NAME.fullmatch(new.minion_id):
             if new.outcome == "approved":
@@ -69,8 +69,8 @@ class Update:
                     "This id is not safe as a file name. Change the source's minion_id."
                 )
             return []
-        current = self.ledger.approval(new.minion_id)
-        if new.outcome == "approved" and (why := objection(new, self.ledger.about(new))):
+        current, proven = self.ledger.approval(new.minion_id), record.get("proven", False)
+        if new.outcome == "approved" and (why := objection(new, self.ledger.about(new), proven)):
             if not current or current.key != new.key:
                 self.conflicts[new.minion_id] = (
                     f"Not installed, because {why}; the broker's database may have been restored. "
@@ -80,7 +80,7 @@ class Update:
             self.ledger.add(new)
             # Even if the file is already gone, its minion may still be connected.
             if current and new.ends(current):
-                self.ledger.cut_off(new.minion_id, urgent=new.outcome != "gone")
+                self.ledger.cut_off(new.minion_id, because=new)
             elif current and new.outcome == "approved" and new.instance != current.instance:
                 self.ledger.mark_stale(new.minion_id)  # a successor, perhaps with the same key
         return [decision.minion_id for decision in self.ledger.of_vm(new.instance)]
@@ -118,7 +118,7 @@ class Update:
             # A key that was approved for another id doesn't belong in the place of an approved one.
             used = self.ledger.last_use(accepted, None if approval else minion_id)
             if used:
-                self.evict(minion_id, urgent=used.outcome != "gone")
+                self.evict(minion_id, because=used)
             elif approval:
                 raise Problem(
                     "The master has accepted another key for this id, which the broker never "
@@ -137,8 +137,8 @@ class Update:
             self.ledger.mark_stale(minion_id)  # `salt-key -d` can leave an earlier minion's pillar
         return approval
 
-    def evict(self, minion_id: str, urgent: bool) -> None:
-        self.ledger.cut_off(minion_id, urgent)
+    def evict(self, minion_id: str, because: Decision) -> None:
+        self.ledger.cut_off(minion_id, because)
         self.ledger.db.commit()  # first, so that no crash leaves a minion connected for good
         (self.folder / "minions" / minion_id).unlink(missing_ok=True)
         self.changes.append({"act": "delete", "id": minion_id})

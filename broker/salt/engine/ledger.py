@@ -11,6 +11,8 @@ from broker.salt.engine.common import Json, Problem
 from broker.salt.engine.rules import Decision, bare, in_force, latest
 
 LEDGER = "bootstrap_broker.db"
+# A fleet's keys are rotated one by one. This long without another, the fleet counts as done.
+QUIET_SECONDS = 60
 
 
 def key_folder(opts: Json) -> Path:
@@ -39,6 +41,7 @@ class Ledger:
             CREATE INDEX IF NOT EXISTS last_for_key
                 ON decisions (bare_key, by_operator, outcome, at);
             CREATE TABLE IF NOT EXISTS rotation AS SELECT 0 AS owed, 0 AS urgent, 0.0 AS last;
+            CREATE TABLE IF NOT EXISTS replacements (at);
             CREATE TABLE IF NOT EXISTS stale_caches (minion_id PRIMARY KEY);
             COMMIT;
         """)
@@ -62,10 +65,10 @@ class Ledger:
     def about(self, new: Decision) -> list[Decision]:
         """All that the rules need to judge `new`. It doesn't grow as an id or a key is reused."""
         past = self.of_id(new.minion_id) + self.of_vm(new.instance)
-        for outcome in ("approved", "revoked", "banned", "unbanned"):
-            last = "bare_key = ? AND by_operator = 1 AND outcome = ? ORDER BY at DESC LIMIT 1"
-            past += self.where(last, bare(new.key), outcome)
-        return past
+        last = "bare_key = ? AND by_operator = ? AND outcome = ? ORDER BY at DESC LIMIT 1"
+        for outcome in ("approved", "revoked", "replaced", "banned", "unbanned"):
+            past += self.where(last, bare(new.key), True, outcome)
+        return past + self.where(last, bare(new.key), False, "replaced")
 
     def approval(self, minion_id: str) -> Decision | None:
         return in_force(minion_id, self.of_id(minion_id))
@@ -76,11 +79,15 @@ class Ledger:
 
     def last_use(self, key: str, minion_id: str | None) -> Decision | None:
         """The last approval of this key, or the end of one. For None, under any id."""
-        used = "bare_key = ? AND outcome IN ('approved', 'gone', 'revoked')"
+        used = "bare_key = ? AND outcome IN ('approved', 'gone', 'revoked', 'replaced')"
         return latest(d for d in self.where(used, bare(key)) if minion_id in (None, d.minion_id))
 
-    def cut_off(self, minion_id: str, urgent: bool) -> None:
-        self.db.execute("UPDATE rotation SET owed = 1, urgent = urgent OR ?", (urgent,))
+    def cut_off(self, minion_id: str, because: Decision) -> None:
+        if because.outcome == "replaced" and not because.by_operator:
+            self.db.execute("INSERT INTO replacements VALUES (?)", (time.time(),))
+        else:
+            urgent = because.outcome != "gone"
+            self.db.execute("UPDATE rotation SET owed = 1, urgent = urgent OR ?", (urgent,))
         self.mark_stale(minion_id)
 
     def mark_stale(self, minion_id: str) -> None:
@@ -94,17 +101,24 @@ class Ledger:
 
     def rotate_if_due(self, rotate: Callable[[], None], rotate_seconds: float) -> None:
         owed, urgent, last = self.db.execute("SELECT * FROM rotation").fetchone()
-        if urgent or (owed and abs(time.time() - last) >= rotate_seconds):
+        oldest, newest = self.db.execute("SELECT min(at), max(at) FROM replacements").fetchone()
+        waits = [(last, rotate_seconds)] if owed else []
+        waits += [(oldest, rotate_seconds), (newest, QUIET_SECONDS)] if oldest else []
+        if urgent or any(abs(time.time() - since) >= seconds for since, seconds in waits):
             rotate()
+            self.db.execute("DELETE FROM replacements")
             self.db.execute("UPDATE rotation SET owed = 0, urgent = 0, last = ?", (time.time(),))
             self.db.commit()
 
     def take_over(self, path: Path) -> None:
         """Merge in the ledger that a master kept before it shared its cluster's."""
+        with closing(sqlite3.connect(path)) as own:
+            Ledger(own)  # an older engine's lacks some tables
         self.db.execute("ATTACH ? AS own", (str(path),))
         self.db.executescript("""
             INSERT OR IGNORE INTO main.decisions SELECT * FROM own.decisions;
             UPDATE main.rotation SET urgent = urgent OR (SELECT owed FROM own.rotation);
+            INSERT INTO main.replacements SELECT * FROM own.replacements;
             DETACH own;
         """)
         path.rename(path.with_suffix(".merged"))
