@@ -213,7 +213,9 @@ class History:
                 if action is Action.APPROVE and key["done"] and key["was"] != KeyState.APPROVED:
                     latest = self.model.memory.records[key["instance_id"]].latest
                     is_latest = latest == self.model.keys[key["fingerprint"]]
-                    assert is_latest or Reason.SUPERSEDED in batch.waive, f"an old key: {key}"
+                    # An unproven key can be newer than the latest that counts.
+                    knowingly = Reason.SUPERSEDED in batch.waive or "unproven" in key["overruled"]
+                    assert is_latest or knowingly, f"an old key: {key}"
             self.note_bans(action, result)
             self.check()
 

@@ -37,7 +37,6 @@ def test_the_manuals_commands_work(
     for number in range(3):
         minion(f"frontend-{number}", group="frontend")
     [held] = broker.keys(minion("billing-legacy", age_seconds=86_400))
-    broker.http.put("/v1/masters/salt-old", json={"revision": 0})
     (tmp_path / "pki/minions").mkdir(parents=True)
     (tmp_path / "pki/minions" / held["minion_id"]).write_text(held["public_key"])
     monkeypatch.chdir(tmp_path / "pki")  # away from the running broker's database
@@ -54,6 +53,8 @@ def test_the_manuals_commands_work(
     for line in lines:
         for example, real in stand_ins.items():
             line = line.replace(example, real)
+        if "salt-old" in line:  # no sooner, since a minion must join any master to be ready
+            broker.http.put("/v1/masters/salt-old", json={"revision": 0})
         printed = run_in_shell(line, **variables)
         if "webhooks create" in line:
             stand_ins["wh_5c1f0e7a9b3d2468"] = re.search(r"wh_\w+", printed)[0]
