@@ -1,6 +1,6 @@
 """`broker doctor --report`: how the real API behaves where the emulator has to guess.
 
-It only reads, in at most 15 calls. Each answer is a fixed word, a status or a fault's code, never
+It only reads, in at most 16 calls. Each answer is a fixed word, a status or a fault's code, never
 text from Compute, so the report can be shared.
 """
 
@@ -35,6 +35,7 @@ _RELIED_ON = {
     "missing_instance": "recognised",
     "read_everything": "accepted",
     "missing_attribute": "recognised",
+    "serial_port": "accepted",
 }
 _SWITCHES_TRIED = (
     "pages",
@@ -46,6 +47,7 @@ _SWITCHES_TRIED = (
     "namespace_without_slash",
     "single_key_shape",
     "empty_value",
+    "serial_line_ends",
 )
 
 
@@ -81,6 +83,7 @@ class _Trial:
         if not vms:
             return
         await self._lookups(vms[0])
+        await self._port(max(vms, key=lambda vm: (vm.status == RUNNING, vm.metadata_demands_proof)))
         for vm in sorted(vms, key=lambda vm: vm.status != RUNNING)[:VMS_TRIED]:
             await asyncio.sleep(self._pause)
             reading = self._compute.read(self._source.project, vm.zone, vm.name, None)
@@ -147,6 +150,11 @@ class _Trial:
             found = await self._attempt(behaviour, lookup)
             if self.seen[behaviour] == "accepted":
                 self.seen[behaviour] = if_found if found else if_not
+
+    async def _port(self, vm: Facts) -> None:
+        reading = self._compute.read_port(self._source.project, vm.zone, vm.name)
+        if "\n" in (text := await self._attempt("serial_port", reading) or ""):
+            self.seen["serial_line_ends"] = "crlf" if text[text.rindex("\n") - 1] == "\r" else "lf"
 
     async def _reads(self, vm: Facts, path: str) -> None:
         """Goes on from a read of everything, which found `path`."""

@@ -114,6 +114,8 @@ async def _source(
     if sample := max(samples, key=lambda vm: vm.status == RUNNING, default=None):
         for method in ("get", "getGuestAttributes"):
             yield await _permission(compute, source, sample, method)
+        if sample.status == RUNNING:
+            yield await _serial_port(compute, source, sample, vms)
     else:
         detail = "There is no VM to try .get and .getGuestAttributes on. Create one, and try again."
         yield Finding("warning", source.name, detail)
@@ -145,6 +147,17 @@ async def _permission(compute: Compute, source: Source, vm: Facts, method: str) 
     except ComputeError as error:
         return Finding("fault", source.name, error.fault.detail)
     return Finding("ok", source.name, f"compute.instances.{method} works.")
+
+
+async def _serial_port(compute: Compute, source: Source, vm: Facts, vms: list[Facts]) -> Finding:
+    try:
+        with suppress(NoSuchInstance):
+            await compute.read_port(source.project, vm.zone, vm.name)
+    except ComputeError as error:
+        needed = source.require_proof or any(each.metadata_demands_proof for each in vms)
+        detail = f"The keys of VMs that demand proof will be held. {error.fault.detail}"
+        return Finding("fault" if needed else "warning", source.name, detail)
+    return Finding("ok", source.name, "compute.instances.getSerialPortOutput works.")
 
 
 def _vms(source: Source, vms: list[Facts], whole: bool) -> Iterator[Finding]:

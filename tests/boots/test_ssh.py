@@ -33,8 +33,9 @@ def switch_on(cloud, identity):
         yield switch_on
 
 
+@pytest.mark.parametrize("proof", ["serial", ""])
 def test_ssh_and_ansible_reach_a_new_vm_and_its_successor_but_no_impostor(
-    broker, cloud, boot, switch_on, identity, tmp_path
+    broker, cloud, boot, switch_on, identity, tmp_path, proof
 ):
     def connect(machine, name=None):
         """With a `name`, it is as if DNS gave the machine's address for it."""
@@ -46,7 +47,7 @@ def test_ssh_and_ansible_reach_a_new_vm_and_its_successor_but_no_impostor(
         login = ["--user", "user", "--private-key", identity, "-e", python]
         return ansible(broker, tmp_path, "label_role_web", "-m", "ping", *login, *arguments).stdout
 
-    metadata = {"startup-script": SCRIPT.read_text()}
+    metadata = {"startup-script": SCRIPT.read_text(), "bootstrap-proof": proof}
     vm = boot(metadata=metadata, labels={**LABELS, "role": "web"})
     web, impostor = switch_on(vm), switch_on(boot("impostor", metadata=metadata))
     for machine in (web, impostor):

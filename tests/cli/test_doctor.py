@@ -45,6 +45,15 @@ def test_each_missing_permission_is_named(doctor, boot, cloud, method):
     assert f"account compute.instances.{method.replace('aggregatedL', 'l')} in {PROJECT}" in fault
 
 
+def test_the_serial_ports_permission_is_needed_once_a_vm_demands_proof(doctor, boot, cloud):
+    boot()
+    cloud.fault("no_permission", method="getSerialPortOutput")
+    assert "account compute.instances.getSerialPortOutput" in doctor().ok()
+    boot("proving", metadata={"bootstrap-proof": "serial"})
+    [fault] = faults(doctor())
+    assert "account compute.instances.getSerialPortOutput" in fault
+
+
 def test_vms_with_attributes_off_come_with_their_fix(doctor, boot):
     for number in range(12):
         boot(f"off-{number}", guest_attributes=False)
@@ -68,13 +77,14 @@ def test_every_fault_is_found_in_one_run(cli, monkeypatch, tmp_path):
 
 
 def test_the_report_only_reads_in_few_calls_and_names_nothing(doctor, report, boot, cloud):
-    boot("a-blank")
+    cloud.write_serial(boot("a-blank"), "s3cret\n")
     boot("b-blank", labels=LABELS | {"hush": ""})
     vm = boot("payroll", attributes={"hush/hush": "s3cret", "hush/empty": ""})
     seen = report()
     assert [name for name, each in seen.items() if each["seen"] != each["emulated"]] == ["pages"]
-    assert len(cloud.calls()) <= 15 and len(cloud.calls(name="payroll")) <= 8
-    assert {c.method for c in cloud.calls()} == {"aggregatedList", "get", "getGuestAttributes"}
+    assert len(cloud.calls()) <= 16 and len(cloud.calls(name="payroll")) <= 8
+    reads = {"aggregatedList", "get", "getGuestAttributes", "getSerialPortOutput"}
+    assert {call.method for call in cloud.calls()} == reads
 
     printed = doctor("--report").ok()
     cloud.fault("no_permission", method="getGuestAttributes")
@@ -85,13 +95,14 @@ def test_the_report_only_reads_in_few_calls_and_names_nothing(doctor, report, bo
 
 
 def test_the_report_sees_each_switch_either_way(report, boot, cloud):
-    boot("a-blank", labels=LABELS | {"on-call": ""})
+    first = boot("a-blank", labels=LABELS | {"on-call": ""})
     boot(attributes={"app/key": "value", "app/empty": ""})
     switches = report().keys() & SWITCHES.keys() - {"pages"}
     assert {"empty_value", "empty_label_filter"} <= switches
     for switch in switches:
         default, other = SWITCHES[switch]
         cloud.configure(**{switch: other})
+        cloud.write_serial(first, "a line\n")
         assert report()[switch]["seen"] == other
         cloud.configure(**{switch: default})
 

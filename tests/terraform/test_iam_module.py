@@ -4,7 +4,8 @@
 def test_the_role_allows_the_calls_that_the_broker_makes_and_no_others(
     workspace, cloud, broker, boot
 ):
-    assert broker.wait("app/version", boot(attributes={"app/version": "1"})).status_code == 200
+    vm = boot(attributes={"app/version": "1"}, metadata={"bootstrap-proof": "serial"})
+    assert broker.wait("app/version", vm).status_code == 200
     called = {call.method.replace("aggregatedList", "list") for call in cloud.calls()}
 
     plan = workspace("modules/iam").plan(project="acme-ops", watched_projects=["a-1", "b-2"])
