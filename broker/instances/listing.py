@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic import Field
-from sqlalchemy import ColumnElement, Select, func, select, true
+from sqlalchemy import ColumnElement, Select, bindparam, func, select, true
 from typing_extensions import TypedDict
 
 from broker.errors import Problem
@@ -34,6 +34,19 @@ _SHOWN = {
     *views.Instance.__annotations__,
 }
 _SELECT_SHOWN = select(*(column for column in Instance.__table__.c if column.key in _SHOWN))
+
+# Built once, since building a statement takes longer than running one of these.
+_WITH_REF = select(Instance).where(Instance.ref == bindparam("ref"))
+# Until its deletion is confirmed, a VM can share its name with its successor.
+_NAMED = (
+    select(Instance)
+    .where(Instance.project == bindparam("project"), Instance.zone == bindparam("zone"))
+    .where(Instance.name == bindparam("handle"))
+    .order_by(Instance.gone_at.is_not(None), Instance.created_at.desc())
+    .limit(1)
+)
+_ATTRIBUTES = select(Attribute.path, Attribute.value).where(Attribute.ref == bindparam("ref"))
+_ATTRIBUTE = _ATTRIBUTES.where(Attribute.path == bindparam("path"))
 
 
 class Address(NamedTuple):
@@ -92,15 +105,11 @@ class InstanceList(TypedDict):
 
 
 def find(db: Snapshot, who: Principal, address: Address, *, or_gone: bool = False) -> Instance:
-    project, zone, handle = address
-    named = (Instance.project == project) & (Instance.zone == zone) & (Instance.name == handle)
-    # Until its deletion is confirmed, a VM can share its name with its successor.
-    vm = db.session.scalar(
-        select(Instance)
-        .where(Instance.ref == instance_ref(*address) if handle.isdigit() else named)
-        .order_by(Instance.gone_at.is_not(None), Instance.created_at.desc())
-        .limit(1)
-    )
+    project, _, handle = address
+    if handle.isdigit():
+        vm = db.session.scalar(_WITH_REF, {"ref": instance_ref(*address)})
+    else:
+        vm = db.session.scalar(_NAMED, address._asdict())
     if vm is None or not who.sees(project):
         detail = (
             f"No VM {'/'.join(address)} is known. Check its labels, or try `broker why {handle}`."
@@ -113,20 +122,21 @@ def find(db: Snapshot, who: Principal, address: Address, *, or_gone: bool = Fals
 
 def get(db: Snapshot, who: Principal, address: Address) -> views.Instance:
     vm = find(db, who, address)
-    return _shown(db, [vm])[vm.ref]
+    published = db.session.connection().execute(_ATTRIBUTES, {"ref": vm.ref})
+    return views.instance(vm, views.nest((path, value) for path, value in published), db.now)
 
 
 def attribute(db: Snapshot, who: Principal, address: Address, path: str) -> str:
     vm = find(db, who, address)
     if stale := staleness.cause(vm, db.now):
         raise Problem(409, "stale", f"The VM's attributes may be out of date. {stale}")
-    row = db.session.get(Attribute, (vm.ref, path))
+    row = db.session.connection().execute(_ATTRIBUTE, {"ref": vm.ref, "path": path}).first()
     if row is None and Flag.OVERSIZED in vm.read_flags:
         raise Problem(409, Flag.OVERSIZED, f"The VM is oversized, so {path} is not stored.")
     if row is None:
         detail = f"The VM has not published {path}. To wait for it, use /v1/wait."
         raise Problem(404, "unknown_attribute", detail)
-    return row.value
+    return str(row.value)
 
 
 def page(db: Snapshot, who: Principal, wanted: InstanceListing) -> InstanceList:

@@ -16,6 +16,7 @@ from broker.config import Settings
 from broker.store.columns import Base
 from broker.store.tables import Change, Event, Head, Instance
 
+_REVISION = select(Head.revision)
 _NAMES_OF_A_VM = ("name", "minion_id", "instance_id")
 
 
@@ -44,7 +45,7 @@ class Snapshot:
 
     @cached_property
     def revision(self) -> int:
-        return self.session.scalars(select(Head.revision)).one()
+        return self.session.connection().scalars(_REVISION).one()
 
 
 class Transaction(Snapshot):
