@@ -17,6 +17,7 @@ ALL = [
     "webhooks",
     "dashboard",
     "shared_keys",
+    "lists",
     "scale",
 ]
 

@@ -1,6 +1,7 @@
 """The running broker: the API and the leased jobs, on one event loop."""
 
 import asyncio
+import ctypes
 import gc
 import os
 import resource
@@ -34,6 +35,7 @@ from broker.store.transaction import Snapshot
 
 # Docker kills after ten.
 STOP_SECONDS = 7
+_M_ARENA_MAX = -8
 
 log = structlog.get_logger()
 
@@ -76,6 +78,9 @@ def serve(
     sys.setswitchinterval(0.001)
     gc.freeze()
     gc.set_threshold(20_000, 20, 50)
+    # glibc gives each thread a heap, and each would keep the memory of its largest answer.
+    with suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     uvloop.run(until_signalled())
 
 
