@@ -21,6 +21,7 @@ ALL = [
     "values",
     "outages",
     "engines",
+    "callers",
 ]
 
 

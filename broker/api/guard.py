@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from contextlib import AsyncExitStack
+from functools import partial
 
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -10,6 +11,7 @@ from broker import model
 from broker.api import problems
 from broker.api.shares import Share, Visit
 from broker.errors import Unavailable
+from broker.runtime.turns import Turns
 
 MAX_BODY_BYTES = 8 * 2**20
 # Parsed, a body of tiny values takes thirty times its bytes.
@@ -24,13 +26,15 @@ _HEADERS = {
 
 
 class Guard:
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, turns: Turns) -> None:
         self._app = app
+        self._turns = turns
         self._shares: defaultdict[str, Share] = defaultdict(Share)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection = scope["state"]["connection"]
-        await self._shares[connection.caller].pace()
+        caller = connection.caller
+        await self._shares[caller].pace(partial(self._turns.give_way, caller))
         if not connection.is_open:
             await connection.hang_up(receive)
             return
@@ -72,7 +76,7 @@ class _Body:
             raise HTTPException(413, "The body is over 8 MiB or 200,000 values; send it in parts")
         if not self._is_large:
             self._is_large = True
-            await self._held.enter_async_context(self._visit.share.large_body)
+            await self._held.enter_async_context(self._visit.share.large_body())
 
 
 class _NoRoom(Exception):

@@ -1,8 +1,9 @@
 """What one caller may use of this process, however many requests it makes at once."""
 
 import asyncio
+import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 from starlette.requests import Request
@@ -12,12 +13,13 @@ from broker.model import Principal
 from broker.runtime import turns
 
 MAX_UNSENT_BYTES = 64 * 2**20
+LONGEST_REST_SECONDS = 2
 
 
 class Share:
     def __init__(self) -> None:
-        # Held by the request whose large body is in memory.
-        self.large_body = asyncio.Lock()
+        self._large_body = asyncio.Lock()
+        self._rested_at = 0.0
         self._starting = asyncio.Lock()
         self._rendering = asyncio.Lock()
         self._unsent = 0
@@ -28,10 +30,25 @@ class Share:
         """Whether it has read enough of its earlier answers to be given another large one."""
         return self._unsent < MAX_UNSENT_BYTES
 
-    async def pace(self) -> None:
+    async def pace(self, give_way: Callable[[], Awaitable[None]]) -> None:
         """One request starts in each round of the event loop, so all else runs in between."""
+        queued = self._starting.locked()
         async with self._starting:
             await asyncio.sleep(0)
+            if queued:
+                await give_way()
+
+    @asynccontextmanager
+    async def large_body(self) -> AsyncIterator[None]:
+        """One at a time. Parsing it stalls the event loop, so a rest follows."""
+        async with self._large_body:
+            await asyncio.sleep(self._rested_at - time.monotonic())
+            began = time.thread_time()
+            try:
+                yield
+            finally:
+                rest = min(3 * (time.thread_time() - began), LONGEST_REST_SECONDS)
+                self._rested_at = time.monotonic() + rest
 
     @contextmanager
     def sending(self, size: int) -> Iterator[None]:

@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from contextvars import Context
 from functools import partial
 from typing import Any, Generic, TypeVar
+
+from broker.runtime import turns
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -29,8 +30,7 @@ class Batcher(Generic[Item, Result]):
         future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         self._queue.append((item, future))
         if self._worker is None or self._worker.done():
-            # It works for all, so it must not wait for the turns of the caller who came first.
-            self._worker = asyncio.create_task(self._work(), context=Context())
+            self._worker = asyncio.create_task(self._work())
         return future
 
     async def drain(self) -> None:
@@ -38,6 +38,8 @@ class Batcher(Generic[Item, Result]):
             await self._worker
 
     async def _work(self) -> None:
+        if turns.caller.get() != turns.JOBS:
+            turns.caller.set(turns.BATCH)  # it serves more than the caller who came first
         while batch := self._queue[:BATCH_SIZE]:
             del self._queue[:BATCH_SIZE]
             try:

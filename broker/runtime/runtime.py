@@ -43,7 +43,7 @@ class Runtime:
         self._listeners: list[Callable[[Changes], None]] = []
         self._looking = asyncio.Lock()
         self._advanced = asyncio.Event()
-        self._turns = Turns()
+        self.turns = Turns()
         self._readers = ThreadPoolExecutor(READERS, "reader")
         self._writer = ThreadPoolExecutor(1, "writer")
         # Its own thread, so that no slow query delays the listeners.
@@ -131,12 +131,8 @@ class Runtime:
                 threads.shutdown(cancel_futures=True)
 
     async def _in_turn(self, start: Callable[[], asyncio.Future[R]]) -> R:
-        turn = self._turns.of_this_caller()
-        if turn is None:
-            return await self._outcome(start())
-        must_wait = turn.locked()
-        async with turn:
-            if must_wait:
+        async with self.turns.take() as queued:
+            if queued:
                 self._require_answers()  # or each in the queue would wait out the silence anew
             return await self._outcome(start())
 

@@ -1,7 +1,10 @@
 """What operators can do to endpoints, and what tokens can see of them."""
 
+from sqlalchemy import insert, select
+
 from broker.hooks import attempts
 from broker.runtime import pruning
+from broker.store.tables import Endpoint
 from tests.hooks.endpoints import DATABASES, OTHER, TWO_PROJECTS, Hook, prune
 from tests.support.broker import PROJECT, on_both_databases
 from tests.support.receiver import LOOPBACK, answer, emit
@@ -155,7 +158,11 @@ def test_every_route_needs_the_admin_scope(broker, receiver):
 
 
 def test_bad_input_is_refused_and_stores_nothing(broker, receiver):
-    hook, *_ = [Hook(broker, receiver.url) for _ in range(200)]
+    hook = Hook(broker, receiver.url)
+    with broker.open_database() as database, database.write() as tx:
+        row = tx.session.execute(select(Endpoint.__table__)).one()._asdict()
+        copies = [{**row, "id": f"wh_{number}", "state": "paused"} for number in range(199)]
+        tx.session.execute(insert(Endpoint), copies)
     for fields, code in [
         ({"types": ["key.aproved"]}, "invalid_request"),
         ({"type": "key.approved"}, "invalid_request"),
