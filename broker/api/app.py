@@ -38,5 +38,5 @@ async def serving(runtime: Runtime, add_pages: Callable[[FastAPI], None]) -> Asy
     add_pages(app)
 
     with runtime.listening(authenticator.on_changes), runtime.listening(waits.on_changes):
-        yield Guard(app, runtime.turns)
+        yield Guard(app, runtime.turns, authenticator)
         await waits.drain()

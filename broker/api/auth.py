@@ -46,6 +46,10 @@ class Authenticator:
         if changes.touch(Token):
             self._principals = {}
 
+    def recognise(self, request: Request) -> Principal | None:
+        """Who last showed this token. It is enough to choose a queue, and allows nothing."""
+        return self._principals.get(tokens.digest(_bearer(request)))
+
     async def by_digest(self, token_digest: str) -> Principal | None:
         who = self._principals.get(token_digest) if self._runtime.is_fresh else None
         if who and self._in_force(who):

@@ -7,6 +7,7 @@ broker refuses nobody: it drops the oldest connection of whoever has the most.
 import asyncio
 import resource
 from collections import defaultdict
+from itertools import islice
 from typing import Any
 
 import httptools
@@ -47,7 +48,9 @@ class Connections:
     def admit(self, connection: "Connection") -> None:
         strangers = self._by_caller[STRANGER]
         if len(strangers) >= MAX_STRANGERS:
-            next(iter(strangers)).drop()
+            # One whose request is in hand may be about to show a good token.
+            older = list(islice(strangers, MAX_STRANGERS // 2))
+            next((each for each in older if not each.is_being_answered), older[0]).drop()
         elif self._count >= self._most:
             most = max(self._by_caller.values(), key=len)
             next(iter(most)).drop()
@@ -88,6 +91,10 @@ class Connection(HttpToolsProtocol):
         self._stall: asyncio.TimerHandle | None = None
         connections.admit(self)
         self._allow(REQUEST_SECONDS)
+
+    @property
+    def is_being_answered(self) -> bool:
+        return bool(self.cycle) and not self.cycle.response_complete
 
     def claim(self, caller: str) -> None:
         self._connections.move(self, caller)
@@ -142,7 +149,7 @@ class Connection(HttpToolsProtocol):
                 self._refuse_head()
 
     def on_message_begin(self) -> None:
-        if self.cycle and not self.cycle.response_complete:
+        if self.is_being_answered:
             # Pipelined requests would pile up. HTTP has the client send them again.
             self._is_listening = self.cycle.keep_alive = False
             raise _Stop
@@ -180,7 +187,7 @@ class Connection(HttpToolsProtocol):
         if not self._is_listening:
             return
         self._is_listening = False
-        if not (self.cycle and self.cycle.response_started and not self.cycle.response_complete):
+        if not (self.is_being_answered and self.cycle.response_started):
             answer = problems.respond(problem)
             headers = [*answer.raw_headers, (b"connection", b"close")]
             head = b"".join(b"%s: %s\r\n" % header for header in headers)

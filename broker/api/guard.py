@@ -5,10 +5,12 @@ from contextlib import AsyncExitStack
 from functools import partial
 
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from broker import model
 from broker.api import problems
+from broker.api.auth import Authenticator
 from broker.api.shares import Share, Visit
 from broker.errors import Unavailable
 from broker.runtime.turns import Turns
@@ -26,13 +28,17 @@ _HEADERS = {
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, turns: Turns) -> None:
+    def __init__(self, app: ASGIApp, turns: Turns, authenticator: Authenticator) -> None:
+        self._authenticator = authenticator
         self._app = app
         self._turns = turns
         self._shares: defaultdict[str, Share] = defaultdict(Share)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection = scope["state"]["connection"]
+        # A known caller's new connection must not wait among strangers, and be dropped as one.
+        if who := self._authenticator.recognise(Request(scope)):
+            connection.claim(who.name)
         caller = connection.caller
         await self._shares[caller].pace(partial(self._turns.give_way, caller))
         if not connection.is_open:
