@@ -53,6 +53,10 @@ See a forged key being held, since root never vouched for it:
 
   broker why {demo.KEY_FORGED.name}
 
+See the `facts` that a master would serve as this VM's pillar, which no minion can forge:
+
+  broker keys list {demo.MANY_DISKS.name} --json
+
 Wait for a whole group, as Terraform would:
 
   broker wait --project {demo.PROD} --group {demo.STEADY_GROUP} --count {demo.STEADY_SIZE}
@@ -182,7 +186,7 @@ def _greet(url: str, token: str, link: str, cloud: "Control") -> None:
 
     with _api(url, token) as api, suppress(httpx.TransportError):
         held = [(place, "salt/minion-pub") for place in (demo.TOO_LATE, demo.KEY_FORGED)]
-        for place, what in [(demo.HEALTHY, "ready"), *held]:
+        for place, what in [(demo.HEALTHY, "ready"), (demo.MANY_DISKS, "key"), *held]:
             api.get("/wait", params={"for": what, "timeout": 60, **place._asdict()})
         metadata = f"http://{cloud.get(*demo.HEALTHY).metadata_host}/computeMetadata/v1"
         guest = f"{metadata}/instance/guest-attributes"

@@ -1,5 +1,6 @@
 """Shows what an action on keys would do, asks, and then does exactly that."""
 
+import json
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -76,6 +77,10 @@ def _show(order: Order, keys: Sequence[Record], preview: Record) -> None:
         )
         rows.append([naming.address(key), State(was), State(becomes), because, key["fingerprint"]])
     terminal.table(["vm", "was", "becomes", "because", "fingerprint"], rows)
+    for key, outcome in zip(keys, preview["keys"], strict=True):
+        for name, fact in outcome["newer_facts"].items():
+            was, becomes = json.dumps(fact["from"]), json.dumps(fact["to"])
+            terminal.say(f"In the pillar of {naming.address(key)}, {name}: {was} -> {becomes}")
     if changes:
         terminal.say(f"That also changes {terminal.count(len(changes), 'other key')}:")
         show_changes(list(changes.values()))

@@ -10,6 +10,7 @@ from broker.cli.client import Client, Record
 from broker.cli.failures import Exit, Failure
 from broker.cli.key_actions import Order
 from broker.cli.terminal import State
+from broker.keys import facts
 from broker.keys.reasons import WAIVED_BY_DEFAULT, Reason
 from broker.model import Action, KeyState, Revocation
 
@@ -152,7 +153,10 @@ def _add_command(verb: str, action: Action, taken: str, purpose: str) -> None:
             path = f"{naming.path(key)}/key/{action}"
             _report(order, client.post(path, fingerprint=key["fingerprint"], note=note))
         else:
-            key = _the_key(subject, verb, [key for key in found if _is_open_to(action, key)])
+            open_to = [key for key in found if _is_open_to(action, key)]
+            if action is Action.APPROVE and not open_to:
+                open_to = [key for key in found if _has_newer_facts(client, key)]
+            key = _the_key(subject, verb, open_to)
             _act_on_one(client, order._replace(waive=WAIVED_BY_DEFAULT), key)
 
     if action is Action.APPROVE:
@@ -196,6 +200,11 @@ def _is_open_to(action: Action, key: Record) -> bool:
             return True
         case Action.UNBAN:
             return Reason.BANNED in key["reasons"]
+
+
+def _has_newer_facts(client: Client, key: Record) -> bool:
+    approved = key["state"] == KeyState.APPROVED
+    return approved and bool(facts.differences(key["facts"], client.get(naming.path(key))))
 
 
 def _current(found: list[Record]) -> list[Record]:

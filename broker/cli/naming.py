@@ -52,6 +52,9 @@ def find(client: Client, typed: str) -> Record:
     if parts := split(typed):
         return client.get("/instances/" + "/".join(map(segment, parts)))
     found = called(client, "instances", typed)
+    # Of several VMs with one minion id, the minion is the one whose key is approved.
+    if len(found) > 1 and (approved := client.get("/keys", minion_id=typed.strip())["keys"]):
+        found = [vm for vm in found if address(vm) == address(approved[0])] or found
     require_one(typed, found)
     if not found:
         message = f"No VM called {typed} is known. `broker why {typed}` says more."

@@ -46,6 +46,17 @@ def engine() -> None:
 
 
 @salt.command()
+def pillar() -> None:
+    """Print the pillar module, to be saved in one of the master's `pillar_dirs`.
+
+    \b
+    Example:
+      broker salt pillar > /srv/salt-pillar-modules/bootstrap_broker.py
+    """
+    click.echo(bundle.pillar(), nl=False)
+
+
+@salt.command()
 @options.as_json
 def masters(as_json: bool) -> None:
     """Show each master: whether it is alive, its lag, its conflicts and its engine's version."""

@@ -12,9 +12,9 @@ from typing_extensions import TypedDict
 
 from broker.errors import Problem
 from broker.instances import staleness, views
-from broker.model import Flag, Principal, Stage, instance_ref
+from broker.model import Flag, KeyState, Principal, Stage, instance_ref
 from broker.runtime import queries
-from broker.store.tables import Attribute, Instance, Label
+from broker.store.tables import Attribute, Instance, Key, Label
 from broker.store.transaction import Snapshot
 
 Query = TypeVar("Query", bound=Select[*tuple[Any, ...]])
@@ -47,6 +47,8 @@ _NAMED = (
 )
 _ATTRIBUTES = select(Attribute.path, Attribute.value).where(Attribute.ref == bindparam("ref"))
 _ATTRIBUTE = _ATTRIBUTES.where(Attribute.path == bindparam("path"))
+# Several VMs can have one minion id, but the minion is the one whose key is approved.
+_HOLDER_FIRST = queries.first(Instance.keys.any(Key.state == KeyState.APPROVED))
 
 
 class Address(NamedTuple):
@@ -144,13 +146,17 @@ def page(db: Snapshot, who: Principal, wanted: InstanceListing) -> InstanceList:
     query = wanted.narrow(_SELECT_SHOWN, who)
     if (refs := wanted.candidates(db)) is not None:
         query = query.where(Instance.ref.in_(refs))
-    found, more = wanted.cut(queries.records(db, wanted.page(query, *ORDER)))
+    order: tuple[Any, ...] = ORDER
+    if wanted.minion_id:
+        order = (_HOLDER_FIRST, *ORDER)
+        query = query.add_columns(_HOLDER_FIRST)
+    found, more = wanted.cut(queries.records(db, wanted.page(query, *order)))
     fitting = found[: _how_many_fit(db, [vm.ref for vm in found])]
     more = more or len(fitting) < len(found)
     return {
         "revision": db.revision,
         "instances": list(_shown(db, fitting).values()),
-        "next": queries.cursor_at(fitting[-1], *ORDER) if more else None,
+        "next": queries.cursor_at(fitting[-1], *order) if more else None,
     }
 
 

@@ -10,7 +10,7 @@ from broker.errors import Problem
 from broker.instances import absence, listing, sources, stages, views
 from broker.instances.advice import Advice, Finding
 from broker.instances.stages import LinkName
-from broker.model import Principal, Stage
+from broker.model import KeyState, Principal, Stage
 from broker.runtime import queries
 from broker.store.tables import Instance
 from broker.store.transaction import Snapshot
@@ -60,6 +60,11 @@ def explain_named(db: Snapshot, who: Principal, name: str) -> Why:
     candidates = sorted({f"{vm.project}/{vm.zone}/{vm.name}" for vm in found})
     if len(candidates) > 1:
         detail = f"Several VMs answer to {name}. Name one of: {', '.join(candidates)}."
+        for vm in found:
+            if any((k.state, k.minion_id) == (KeyState.APPROVED, name) for k in vm.keys.values()):
+                why = explain(db, who, vm)
+                why["warnings"].append(f"This VM has the approved key. {detail}")
+                return why
         raise Problem(409, "ambiguous", detail, candidates=candidates)
     if found:  # until its deletion is confirmed, a VM can share its name with its successor
         return explain(db, who, found[-1])

@@ -1,14 +1,14 @@
 """Carries out an operator's actions: approve, reject, ban and unban, on one key or many."""
 
 from collections.abc import Collection, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 from sqlalchemy import func, select
 from typing_extensions import TypedDict
 
 from broker.instances import listing
-from broker.keys import rows, trust, views
+from broker.keys import facts, rows, trust, views
 from broker.keys.case import NEVER, Case, Key, Operator
 from broker.keys.changes import KeyChange
 from broker.keys.decisions import AT_ONCE, Decisions
@@ -57,6 +57,9 @@ class Outcome(TypedDict):
     was: Annotated[KeyState | None, Field(description="The key's state before the action.")]
     done: bool
     overruled: list[Reason]
+    newer_facts: Annotated[
+        dict[str, Any], Field(description="What an approval changes in the pillar: `from`, `to`.")
+    ]
     code: Annotated[str | None, Field(description="Why it was skipped.", examples=["not_waived"])]
     detail: str | None
 
@@ -124,6 +127,7 @@ class Run:
             "was": None,
             "done": True,
             "overruled": [],
+            "newer_facts": {},
             "code": None,
             "detail": None,
         }
@@ -134,10 +138,11 @@ class Run:
         case = self.decisions.case(vm)
         try:
             outcome["was"] = trust.find(case, key.fingerprint).state
-            case, audit = self._judge(case, key.fingerprint)
+            decided, audit = self._judge(case, key.fingerprint)
         except Refusal as refusal:
             return _skipped(outcome, refusal), None
-        return {**outcome, "overruled": list(audit.overruled)}, (case, audit)
+        outcome["newer_facts"] = facts.differences(case.approved_facts, decided.approved_facts)
+        return {**outcome, "overruled": list(audit.overruled)}, (decided, audit)
 
     def _judge(self, case: Case, fingerprint: str) -> tuple[Case, rows.Audit]:
         key = trust.find(case, fingerprint)
@@ -234,6 +239,7 @@ def _skipped(outcome: Outcome, refusal: Refusal) -> Outcome:
         **outcome,
         "done": False,
         "overruled": [],
+        "newer_facts": {},
         "code": refusal.code,
         "detail": refusal.detail,
     }

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from broker.config import Source
+from broker.keys.facts import ApprovedFacts
 from broker.keys.reasons import Reason
 from broker.model import Flag, KeyState, Principal, Revocation
 
@@ -34,6 +35,7 @@ class Key:
     superseded: bool = False
     approved_at: datetime | None = None
     approved_by: str | None = None
+    facts: ApprovedFacts | None = field(default=None, hash=False)
     # The unlisted service account that an operator approved it with. "" is a VM that has none.
     waived_account: str | None = None
     revoked_because: Revocation | None = None
@@ -71,6 +73,8 @@ class Case:
     # None once it has left the settings.
     source: Source | None
     former_source_names: Collection[str] = ()
+    group: str | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
     paused: bool = False
     proof_demanded: bool = False
     selected: bool = True
@@ -87,6 +91,12 @@ class Case:
     @property
     def project(self) -> str:
         return self.ref.partition("/")[0]
+
+    @property
+    def approved_facts(self) -> ApprovedFacts | None:
+        """Those of the VM's last approval."""
+        last = max(self.keys, key=lambda key: key.approved_at or NEVER, default=None)
+        return last.facts if last else None
 
 
 @dataclass(frozen=True, slots=True)

@@ -76,6 +76,8 @@ class Decisions:
             source_name=vm.source,
             source=source if source and source.project == vm.project else None,
             former_source_names=names[1:],
+            group=vm.group,
+            labels=vm.labels,
             paused=any((vm.project, name) in self._paused for name in names),
             proof_demanded=vm.proof_demanded,
             selected=vm.selected,

@@ -1,7 +1,7 @@
 """Lists keys."""
 
 from datetime import timedelta
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 from sqlalchemy import or_, select
@@ -45,7 +45,7 @@ class KeyList(TypedDict):
 
 def page(db: Snapshot, who: Principal, wanted: KeyListing) -> KeyList:
     query = (
-        select(*listing.ORDER, *_SHOWN)
+        select(*listing.ORDER, Instance.labels, *_SHOWN)
         .join_from(Instance, Key)
         .where(queries.seen_by(who, Instance.project))
         # Of a deleted VM, list only revoked keys: masters must still learn of those.
@@ -68,7 +68,10 @@ def page(db: Snapshot, who: Principal, wanted: KeyListing) -> KeyList:
     if wanted.label:
         labelled = listing.InstanceFilter(label=wanted.label).label_matches()
         query = query.where(*map(Instance.label_index.any, labelled))
-    order = (*listing.ORDER, Key.fingerprint)
+    order: tuple[Any, ...] = (*listing.ORDER, Key.fingerprint)
+    if wanted.minion_id and set(wanted.state) != {KeyState.APPROVED}:
+        order = (queries.first(Key.state == KeyState.APPROVED), *order)
+        query = query.add_columns(order[0])
     rows, more = wanted.cut(queries.records(db, wanted.page(query, *order)))
     return {
         "revision": db.revision,

@@ -14,6 +14,7 @@ from datetime import datetime, timedelta
 from typing import Any, Literal
 
 from broker.keys.case import NEVER, Ban, Case, Key, Operator
+from broker.keys.facts import ApprovedFacts, differences
 from broker.keys.reasons import UNWAIVABLE, Reason, Refusal, explain_reasons
 from broker.model import Flag, KeyState, Principal, Revocation
 from broker.pem import PublishedKey
@@ -203,6 +204,9 @@ def _following_its_vm(case: Case, key: Key) -> Key:
     only_renamed = case.flag is Flag.UNLISTED_ACCOUNT and _has_source(case, key)
     if case.source is None or (objections(case, key) and not only_renamed):
         return key
+    # Labels can move a VM, so its facts follow only a change of the source's name.
+    if key.facts and key.facts["source"] in case.former_source_names:
+        key = replace(key, facts={**key.facts, "source": case.source_name})
     waived = None if _account_is_listed(case) else key.waived_account
     return replace(key, source=case.source_name, waived_account=waived)
 
@@ -213,7 +217,8 @@ def _following_its_vm(case: Case, key: Key) -> Key:
 def approve(case: Case, fingerprint: str, by: Operator) -> Case:
     key = find(case, fingerprint)
     reasons = objections(case, key)
-    if key.state is KeyState.APPROVED and not reasons:
+    has_newer_facts = case.source and differences(key.facts, _present_facts(case, None))
+    if key.state is KeyState.APPROVED and not (reasons or has_newer_facts):
         return case
     if case.gone:
         raise Refusal("instance_gone", "The VM was deleted, so its key can't be approved.")
@@ -347,7 +352,20 @@ def _approved_in_place_of_the_others(case: Case, key: Key, actor: str | None) ->
     return _review_with(case, *replaced, _approved(case, key, actor))
 
 
+def _present_facts(case: Case, actor: str | None) -> ApprovedFacts:
+    return {
+        "source": case.source_name,
+        "service_account": case.service_account,
+        "group": case.group,
+        "labels": dict(case.labels),
+        "taken_at": _next_moment(case).isoformat().replace("+00:00", "Z"),
+        "taken_by": actor,
+    }
+
+
 def _approved(case: Case, key: Key, actor: str | None) -> Key:
+    # A VM may be able to relabel itself, so only an operator takes in newer facts.
+    kept = None if actor else case.approved_facts
     return _decided(
         case,
         key,
@@ -359,6 +377,7 @@ def _approved(case: Case, key: Key, actor: str | None) -> Key:
         source=case.source_name,
         approved_at=_next_moment(case),
         approved_by=actor,
+        facts=kept or _present_facts(case, actor),
         waived_account=None if _account_is_listed(case) else case.service_account or "",
         revoked_because=None,
     )

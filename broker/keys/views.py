@@ -1,10 +1,11 @@
 """A key as users see it, in answers and in events alike."""
 
-from typing import Annotated
+from typing import Annotated, cast
 
 from pydantic import Field
 
 from broker.instances.views import Identity, identity
+from broker.keys.facts import ApprovedFacts
 from broker.keys.reasons import Reason
 from broker.model import KeyState, Revocation
 from broker.runtime.queries import Time
@@ -25,6 +26,11 @@ class Key(Identity):
     decided_by: Annotated[str | None, Field(description="Null for the broker's own decision.")]
     approved_at: Annotated[Time | None, Field(description="The last approval, even if revoked.")]
     approved_by: Annotated[str | None, Field(description="Null if that was the broker's own.")]
+    facts: Annotated[
+        ApprovedFacts | None,
+        Field(description="Its VM's, as approved. Only an operator takes in newer ones."),
+    ]
+    current_labels: Annotated[dict[str, str], Field(examples=[{"salt": "minion", "role": "db"}])]
     revoked_because: Revocation | None
     unbanned_at: Annotated[
         Time | None,
@@ -49,6 +55,8 @@ def key(vm: tables.Instance, row: tables.Key) -> Key:
         "decided_by": row.decided_by,
         "approved_at": iso(row.approved_at) if row.approved_at else None,
         "approved_by": row.approved_by,
+        "facts": cast(ApprovedFacts | None, row.facts),
+        "current_labels": vm.labels,
         "revoked_because": row.revoked_because,
         "unbanned_at": iso(row.unbanned_at) if row.unbanned_at else None,
         "revision": row.revision,

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, GetPydanticSchema
 from pydantic_core import core_schema
-from sqlalchemy import ColumnElement, Select, literal, true, tuple_
+from sqlalchemy import ColumnElement, Select, case, literal, true, tuple_
 from sqlalchemy.orm import InstrumentedAttribute
 
 from broker.errors import Problem
@@ -125,6 +125,11 @@ class Paging(Request):
         if len(position) != columns or not "".join(position).isprintable():
             raise Problem(422, "invalid_cursor", "`cursor` must be the `next` of an earlier page.")
         return position
+
+
+def first(condition: ColumnElement[bool]) -> ColumnElement[str]:
+    """A column to select and order by, which puts the rows that match first. Cursors hold text."""
+    return case((condition, "0"), else_="1").label("rank")
 
 
 def cursor_at(row: object, *order: InstrumentedAttribute[str]) -> str:

@@ -7,7 +7,8 @@ from pathlib import Path
 FOLDER = Path(__file__).with_name("engine")
 # Each may import only from those before it. They share one namespace in the file.
 MODULES = """
-    common rules ledger salt_calls key_files options client threads refresh highstates minions main
+    common rules ledger facts salt_calls key_files options client threads
+    refresh highstates minions main
 """
 
 
@@ -28,3 +29,7 @@ def engine() -> str:
         if not module.startswith("broker.")
     ]
     return "\n\n".join([(FOLDER / "__init__.py").read_text() + "\n" + "".join(head), *sections])
+
+
+def pillar() -> str:
+    return FOLDER.with_name("pillar.py").read_text()

@@ -29,6 +29,7 @@ def upgrade() -> None:
     _remember_sent_forms()
     _store_failing_zones()
     _index_for_the_dashboard()
+    _store_approved_facts()
 
 
 def _pin_host_keys() -> None:
@@ -354,3 +355,20 @@ def _mark_kept_ids() -> None:
         " AND minion_id NOT LIKE '%' || instance_id || '%'"
         " AND ref IN (SELECT ref FROM keys WHERE approved_by IS NOT NULL)"
     )
+
+
+def _store_approved_facts() -> None:
+    """The facts of earlier approvals were not kept, so each gets its VM's present ones."""
+    op.add_column("keys", sa.Column("facts", sa.JSON))
+    approved = sa.text(
+        'SELECT ref, keys.fingerprint, keys.source, service_account, "group", labels, approved_at,'
+        " approved_by FROM keys JOIN instances USING (ref) WHERE approved_at IS NOT NULL"
+    ).columns(labels=sa.JSON, approved_at=sa.DateTime)
+    rows = []
+    for key in op.get_bind().execute(approved).mappings():
+        facts = {name: key[name] for name in ("source", "service_account", "group", "labels")}
+        facts |= {"taken_at": f"{key['approved_at'].isoformat()}Z", "taken_by": key["approved_by"]}
+        rows.append({"ref": key["ref"], "key": key["fingerprint"], "facts": facts})
+    if rows:
+        update = sa.text("UPDATE keys SET facts = :facts WHERE ref = :ref AND fingerprint = :key")
+        op.get_bind().execute(update.bindparams(sa.bindparam("facts", type_=sa.JSON)), rows)

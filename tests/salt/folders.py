@@ -41,6 +41,9 @@ class Folders:
     def rotate(self):
         self.rotations.append(self.files())
 
+    def expire_pillars(self, minion_ids):
+        pass
+
     def forget(self, minion_ids):
         accepted = [i for i in minion_ids if (self.pki / "minions" / i).exists()]
         self.forgotten.append((minion_ids, accepted))

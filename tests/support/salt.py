@@ -59,6 +59,18 @@ for line in sys.stdin:
     print("answer null", flush=True)
 """
 
+# A minion's own request for its pillar, with whatever grains and pillar it likes to send.
+PILLAR = """
+import json, sys, salt.config, salt.pillar
+
+opts = salt.config.minion_config(sys.argv[1])
+opts["master_uri"] = f"tcp://127.0.0.1:{opts['master_port']}"
+for line in sys.stdin:
+    grains, sent = json.loads(line)
+    request = salt.pillar.RemotePillar(opts, grains, opts["id"], "base", pillar_override=sent)
+    print("answer", json.dumps(request.compile_pillar()), flush=True)
+"""
+
 
 eventually = partial(broker.eventually, seconds=90)  # Salt is slow to start on a busy machine
 
@@ -183,6 +195,19 @@ class Master(Daemons):
         (self.config / "engines/recorder.py").write_text(RECORDER)
         self.configure(engine, **settings)
 
+    def serve_pillar(self, folder):
+        """Turn on the pillar module as the manual says, with the pillar files in `folder`."""
+        (modules := self.config / "pillar_modules").mkdir()
+        (modules / "bootstrap_broker.py").write_text(bundle.pillar())
+        self.settings.update(
+            pillar_dirs=[str(modules)],
+            ext_pillar=[{"bootstrap_broker": {}}],
+            ext_pillar_first=True,
+            pillar_roots={"base": [str(folder)]},
+        )
+        write_config(self.config / "master", self.settings)
+        return self
+
     def configure(self, engine=None, **settings):
         engines = [{"recorder": {"path": str(self.root / "events")}}]
         if engine is not None:
@@ -297,3 +322,6 @@ class Minion(Daemons):
 
     def sign_in_as(self, *minion_ids):
         self.ask(SIGN_IN, "minion", minion_ids)
+
+    def pillar(self, grains=None, sent=None):
+        return self.ask(PILLAR, "minion", [grains or {}, sent or {}])

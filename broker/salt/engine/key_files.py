@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from broker.salt.engine.common import SAFE_NAME, Json, Problem, read_text
+from broker.salt.engine.facts import Facts
 from broker.salt.engine.ledger import Ledger, key_folder, locked_ledger
 from broker.salt.engine.rules import Decision, chronology, decisions_in, objection, same_key
 from broker.salt.engine.salt_calls import Salt
@@ -22,6 +23,10 @@ class Master:
     def approvals(self) -> list[Decision]:
         with locked_ledger(self.salt.opts) as ledger:
             return ledger.approvals()
+
+    def mark_facts_whole(self) -> None:
+        with locked_ledger(self.salt.opts) as ledger:
+            Facts(ledger).mark_whole()
 
     def apply(
         self,
@@ -56,7 +61,7 @@ class Update:
     def __init__(self, salt: Salt, ledger: Ledger) -> None:
         self.salt = salt
         self.folder = key_folder(salt.opts)
-        self.ledger = ledger
+        self.ledger, self.facts = ledger, Facts(ledger)
         self.changes: list[Json] = []
         self.installed: dict[str, Decision] = {}
         self.conflicts: dict[str, str] = {}
@@ -83,6 +88,12 @@ class Update:
                 self.ledger.cut_off(new.minion_id, because=new)
             elif current and new.outcome == "approved" and new.instance != current.instance:
                 self.ledger.mark_stale(new.minion_id)  # a successor, perhaps with the same key
+        if new.outcome == "approved":
+            current = self.ledger.approval(new.minion_id) if new != current else current
+            if current and (current.instance, current.key) == (new.instance, new.key):
+                self.facts.take(current, record)
+        elif new.outcome == "gone" and current and new.ends(current):
+            self.facts.drop(new.instance)
         return [decision.minion_id for decision in self.ledger.of_vm(new.instance)]
 
     def sync(self, minion_ids: Iterable[str], forgotten: Collection[Decision]) -> None:
@@ -94,7 +105,8 @@ class Update:
                     if approval := self.make_way(minion_id, forgotten):
                         due.append(approval)
         # After the old keys are out and before the new ones are in, so that nothing is inherited.
-        self.ledger.clear_stale_caches(self.salt.forget)
+        self.ledger.clear_stale("stale_caches", self.salt.forget)
+        self.ledger.clear_stale("stale_pillars", self.salt.expire_pillars)
         for approval in due:
             with self.noting_conflict(approval.minion_id):
                 self.install(approval)
@@ -113,6 +125,7 @@ class Update:
     def make_way(self, minion_id: str, forgotten: Collection[Decision]) -> Decision | None:
         """Delete this id's key if it is no longer approved. Returns the approval to install."""
         approval = self.ledger.approval(minion_id)
+        self.facts.serve(minion_id, approval)
         accepted = self.read("minions", minion_id)
         if accepted and not (approval and same_key(accepted, approval.key)):
             # A key that was approved for another id doesn't belong in the place of an approved one.
@@ -127,6 +140,7 @@ class Update:
         if approval and not accepted and approval in forgotten:
             # The broker can't revoke a key that it has forgotten, so let `salt-key -d` do that.
             self.ledger.add(approval._replace(outcome="gone", by_operator=False))
+            self.facts.serve(minion_id, None)
             return None
         if approval and same_key(self.read("minions_rejected", minion_id), approval.key):
             raise Problem(

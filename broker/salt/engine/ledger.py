@@ -43,6 +43,9 @@ class Ledger:
             CREATE TABLE IF NOT EXISTS rotation AS SELECT 0 AS owed, 0 AS urgent, 0.0 AS last;
             CREATE TABLE IF NOT EXISTS replacements (at);
             CREATE TABLE IF NOT EXISTS stale_caches (minion_id PRIMARY KEY);
+            CREATE TABLE IF NOT EXISTS stale_pillars (minion_id PRIMARY KEY);
+            CREATE TABLE IF NOT EXISTS facts (instance PRIMARY KEY, facts);
+            CREATE TABLE IF NOT EXISTS served (minion_id PRIMARY KEY, bare_key, instance);
             COMMIT;
         """)
 
@@ -93,10 +96,10 @@ class Ledger:
     def mark_stale(self, minion_id: str) -> None:
         self.db.execute("INSERT OR IGNORE INTO stale_caches VALUES (?)", (minion_id,))
 
-    def clear_stale_caches(self, forget: Callable[[set[str]], None]) -> None:
-        if ids := {minion_id for (minion_id,) in self.db.execute("SELECT * FROM stale_caches")}:
+    def clear_stale(self, table: str, forget: Callable[[set[str]], None]) -> None:
+        if ids := {minion_id for (minion_id,) in self.db.execute(f"SELECT * FROM {table}")}:
             forget(ids)
-            self.db.execute("DELETE FROM stale_caches")
+            self.db.execute(f"DELETE FROM {table}")
             self.db.commit()
 
     def rotate_if_due(self, rotate: Callable[[], None], rotate_seconds: float) -> None:
@@ -119,6 +122,7 @@ class Ledger:
             INSERT OR IGNORE INTO main.decisions SELECT * FROM own.decisions;
             UPDATE main.rotation SET urgent = urgent OR (SELECT owed FROM own.rotation);
             INSERT INTO main.replacements SELECT * FROM own.replacements;
+            INSERT OR IGNORE INTO main.facts SELECT * FROM own.facts;
             DETACH own;
         """)
         path.rename(path.with_suffix(".merged"))

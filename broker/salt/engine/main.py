@@ -66,6 +66,7 @@ class Engine:
             self.forgotten = forgotten
             known, self.approved = self.approved, {}
             self.take(listing["keys"], [*accepted, *known], listing["revision"])
+        self.master.mark_facts_whole()
         keyless = self.broker.call("GET", "instances", stage="no_key", source=sources)
         self.refresher.expected = {vm["minion_id"]: 0 for vm in keyless["instances"]}
 
@@ -75,13 +76,26 @@ class Engine:
             feed = self.broker.call(
                 "GET", "events", after=self.revision, wait=wait, types=FEED_EVENTS, source=sources
             )
-            records = []
+            records, labels = [], {}
             for event in feed["events"]:
+                data = event["data"]
                 if event["type"] in KEY_EVENTS:
-                    records.append(event["data"])
+                    records.append(data)
                 else:
-                    self.refresher.expect(event["data"]["minion_id"])
+                    self.refresher.expect(data["minion_id"])
+                    if "labels" in data.get("changed", ()):
+                        labels[data["minion_id"], data["instance_id"]] = data["labels"]
             self.take(records, revision=feed["revision"])
+            self.relabel(labels)
+
+    def relabel(self, labels: dict[tuple[str, str], Json]) -> None:
+        records = [
+            {**record, "current_labels": new}
+            for (minion_id, instance_id), new in labels.items()
+            if (record := self.approved.get(minion_id)) and record["instance_id"] == instance_id
+        ]
+        if records:
+            self.take(records)
 
     def take(
         self, records: list[Json], minion_ids: Collection[str] = (), revision: int | None = None

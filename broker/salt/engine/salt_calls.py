@@ -57,20 +57,27 @@ class Salt:
 
     def forget(self, minion_ids: set[str]) -> None:
         """Delete cached pillar, grains and mine data, which a successor must not inherit."""
-
-        def clear(bank: str, driver: str | None = None) -> None:
-            cache = self.cache(driver)
-            for entry in cache.list(bank):
-                if entry.partition(":")[0] in minion_ids:  # pillar is also kept as ID:PILLARENV
-                    cache.flush(*([f"{bank}/{entry}"] if bank == "minions" else [bank, entry]))
-
         # The pillar holds secrets, so it goes whatever `preserve_minion_cache` says.
-        clear("pillar", self.opts.get("pillar.cache_driver"))  # from 3008
-        for minion_id in minion_ids:
-            Path(self.opts["cachedir"], "pillar_cache", minion_id).unlink(missing_ok=True)
+        self.clear_pillars(minion_ids)
         if not self.opts.get("preserve_minion_cache"):
             for bank in ("minions", "grains", "mine"):  # the first up to 3007, the others from 3008
-                clear(bank)
+                self.clear(minion_ids, bank)
+
+    def expire_pillars(self, minion_ids: set[str]) -> None:
+        """Have the next request render them anew, as it does anyway without `pillar_cache`."""
+        if self.opts.get("pillar_cache"):
+            self.clear_pillars(minion_ids)
+
+    def clear_pillars(self, minion_ids: set[str]) -> None:
+        self.clear(minion_ids, "pillar", self.opts.get("pillar.cache_driver"))  # from 3008
+        for minion_id in minion_ids:
+            Path(self.opts["cachedir"], "pillar_cache", minion_id).unlink(missing_ok=True)
+
+    def clear(self, minion_ids: set[str], bank: str, driver: str | None = None) -> None:
+        cache = self.cache(driver)
+        for entry in cache.list(bank):
+            if entry.partition(":")[0] in minion_ids:  # pillar is also kept as ID:PILLARENV
+                cache.flush(*([f"{bank}/{entry}"] if bank == "minions" else [bank, entry]))
 
     def rotate(self) -> None:
         import salt.key

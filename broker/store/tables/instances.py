@@ -177,6 +177,7 @@ class Key(Base):
     superseded: Mapped[bool]
     approved_at: Mapped[datetime | None]
     approved_by: Mapped[str | None]
+    facts: Mapped[dict[str, Any] | None] = mapped_column(JSON(none_as_null=True))
     waived_account: Mapped[str | None]
     revoked_because: Mapped[Revocation | None]
     unbanned_at: Mapped[datetime | None]

@@ -1,0 +1,1 @@
+session_key: example-web-secret
