@@ -14,7 +14,7 @@ from broker.pem import PublishedKey
 
 NOW = datetime(2027, 1, 2, tzinfo=UTC)
 EARLIER, LATER = NOW - timedelta(days=1), NOW + timedelta(days=1)
-PROD = Source(project="prod", labels={"salt": "minion"}, service_accounts=["minion@prod"])
+PROD = Source(project="prod", labels={"salt": "minion"}, service_accounts=["minion@prod.test"])
 A, NONSENSE = PublishedKey("A", "pem", "A"), PublishedKey("nonsense")
 THIS_VM, OTHER_VM, VM_IN_QA = "prod/zone/1", "prod/zone/2", "qa/zone/3"
 ANN = Operator(Principal("ann", Scope.APPROVE), WAIVED_BY_DEFAULT)
@@ -38,7 +38,7 @@ def vm(*keys, others=(), banned=(), banned_in="prod", **changes):
     others = [replace(key, ref=OTHER_VM) if key.ref == THIS_VM else key for key in others]
     precedents = [key for key in (*keys, *others) if key.approved_at]
     case = Case(
-        *(NOW, THIS_VM, keys, "web", "minion@prod", "prod", PROD),
+        *(NOW, THIS_VM, keys, "web", "minion@prod.test", "prod", PROD),
         namesakes=[key for key in precedents if key.minion_id == "web"],
         copies={digest: [key for key in precedents if key.digest == digest] for digest in "AB"},
         bans=dict.fromkeys(banned, Ban(banned_in, EARLIER, "bob")),
