@@ -60,7 +60,7 @@ class Operator:
         return self.site.broker.get("/v1/why", name=self.vm.name)
 
     def sees(self, words):
-        """Waits until the first broken link says this. Returns its fix."""
+        """Waits until the first broken link says this. Returns the link."""
 
         def broken():
             why = self.why()
@@ -71,7 +71,6 @@ class Operator:
 
         link = eventually(broken)
         assert self.site.broker.wait("ready", self.vm, timeout=0).status_code != 200
-        assert not self.master.pings(id_of(self.vm))
         return link
 
     def fixes(self, words, then="", **options):
@@ -115,7 +114,7 @@ def test_attributes_that_are_off_or_were_never_on(start, site):
 
 
 def test_a_wrong_key_attribute_then_a_wrong_minion_id(start):
-    operator = start(key_attribute="other/key")
+    operator = start(key_attribute="other/key", proof=None)  # or the port would give the key
     operator.fixes(f"put none at {KEY}")
     operator.has_a_working_minion()
 
@@ -154,6 +153,7 @@ def test_a_minion_that_went_down_before_its_approval_then_a_ban(start, site):
     operator = start(vm={"age_seconds": A_DAY})
     operator.machine.run("systemctl kill --signal KILL salt-minion; systemctl stop salt-minion")
     operator.fixes("The key is held", " --yes")
+    assert not operator.master.pings(id_of(operator.vm))
     operator.fixes("No master has heard from its minion")
     operator.has_a_working_minion()
 

@@ -8,7 +8,6 @@ from sqlalchemy import ColumnElement, Text, and_, case, cast, func, or_, select,
 
 from broker.dashboard import wording
 from broker.instances.advice import BOOT_TAKES
-from broker.minions import diagnosis
 from broker.model import RUNNING, Flag, KeyState, Principal, Stage
 from broker.runtime import queries
 from broker.store.tables import Instance, Key
@@ -90,7 +89,7 @@ def troubles(now: datetime) -> dict[str, Trouble]:
             Instance.highstate_failed.is_(True),
             "bad",
             "failed the last highstate",
-            lambda vm: diagnosis.highstate_failure(vm.highstate) if vm.highstate else None,
+            lambda vm: ", ".join(vm.highstate["failed_states"]) if vm.highstate else None,
         ),
         "attributes_disabled": Trouble(
             Instance.stage == Stage.ATTRIBUTES_DISABLED,

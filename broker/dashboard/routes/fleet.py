@@ -13,9 +13,11 @@ from broker.hooks import endpoints
 from broker.instances import fixes, sources, why
 from broker.minions import masters
 from broker.model import Principal, Scope
+from broker.ssh import hosts
 from broker.store.transaction import Snapshot
 
 DELETED_SHOWN = 5
+_CHANGED_HOSTS = hosts.HostListing(changed=True, limit=attention.NAMES_SHOWN)
 _VM_NAME = TypeAdapter(why.VmName)
 
 router = pages.router()
@@ -43,6 +45,7 @@ def _load(db: Snapshot, who: Principal, wanted: search.Search) -> dict[str, obje
         "troubles": attention.troubles(db.now) if wanted.trouble else {},
         "troubled_vms": list(attention.find(db, who)),
         "first_held": held_keys.find(db, who, held_keys.Review(), attention.NAMES_SHOWN),
+        "changed_hosts": hosts.page(db, who, _CHANGED_HOSTS)["host_keys"],
         "sources": sources.describe(db, who),
         "removed_projects": sources.describe_removed(db, who),
         "masters": masters.describe(db, who),
