@@ -7,6 +7,9 @@ import sys
 ALL = [
     "approval",
     "refresh",
+    "growth",
+    "burst",
+    "answers",
     "revocation",
     "salt",
     "clients",

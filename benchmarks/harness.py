@@ -18,6 +18,8 @@ from broker.emulator import Control
 from tests.support.broker import SOURCE, BrokerProcess, eventually, free_port
 
 LATENCY = 0.05
+# Real listings are slow, and real VMs carry the guest script in their metadata.
+HARD_CASE = {"page_seconds": 1, "script_bytes": 20_000}
 
 _EMULATE = """
 import json, sys
@@ -41,7 +43,8 @@ class Row:
 def emulated_cloud(latency: float = LATENCY) -> Iterator[Control]:
     """The emulator in a process of its own, with Google's limits on."""
     port = free_port()
-    command = [sys.executable, "-c", _EMULATE, str(port), json.dumps({"latency": latency})]
+    settings = json.dumps({"latency": latency, **HARD_CASE})
+    command = [sys.executable, "-c", _EMULATE, str(port), settings]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         with Control(f"http://127.0.0.1:{port}") as cloud:

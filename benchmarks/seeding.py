@@ -74,7 +74,8 @@ def seed(cloud: Control, broker: Broker, specs: list[dict[str, Any]]) -> None:
         for vm, spec in zip(vms, specs, strict=True)
     }
     in_force = cloud.configure()
-    cloud.configure(latency=0, listings_per_minute=10**9)
+    quick = {"latency": 0, "page_seconds": 0, "script_bytes": 0, "listings_per_minute": 10**9}
+    cloud.configure(**quick)
     with broker.open_database() as database:
         for source in database.settings.sources:
             found = asyncio.run(_list(database.settings, source.project, source.labels))
@@ -85,7 +86,7 @@ def seed(cloud: Control, broker: Broker, specs: list[dict[str, Any]]) -> None:
             for project in tx.settings.projects:
                 source_health.open_project(tx, project)
                 source_health.settle_project(tx, project)
-    cloud.configure(**{name: in_force[name] for name in ("latency", "listings_per_minute")})
+    cloud.configure(**{name: in_force[name] for name in quick})
 
 
 def _store(tx: Transaction, source: Source, found: list[Facts], published: dict) -> None:

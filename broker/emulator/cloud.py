@@ -71,6 +71,9 @@ class Cloud:
         if self.settings.unset_effective_metadata != before.unset_effective_metadata:
             for instance in self.instances():
                 instance.touch()
+        if self.settings.script_bytes != before.script_bytes:
+            for instance in self.instances():
+                instance.rendered.clear()
 
     def instances(self, project: str | None = None) -> Iterator[Instance]:
         for name in [project] if project else self.projects:

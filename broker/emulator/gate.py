@@ -40,6 +40,8 @@ class Exchange:
     call: Call
     body: bytes = b""
     listing_faults: list[Fault] = field(default_factory=list)
+    # How much longer than other calls this one takes.
+    extra_seconds: float = 0
 
     @property
     def project(self) -> Project:
@@ -170,7 +172,7 @@ class Gate:
         for active in matching:
             if active.fault.kind == "late_answer":
                 await active.hold()
-        await asyncio.sleep(travel)
+        await asyncio.sleep(travel + exchange.extra_seconds)
         return response
 
     async def _apply_fault(self, active: ActiveFault, exchange: Exchange) -> None:

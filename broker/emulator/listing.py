@@ -104,6 +104,15 @@ def _allows_partial_results(exchange: Exchange) -> bool:
 
 
 def _page(exchange: Exchange) -> tuple[list[Instance], str | None]:
+    page, token = _select(exchange)
+    settings = exchange.cloud.settings
+    exchange.extra_seconds = (
+        max(0, settings.page_seconds - settings.latency) * len(page) / MAX_RESULTS
+    )
+    return page, token
+
+
+def _select(exchange: Exchange) -> tuple[list[Instance], str | None]:
     query, settings, zone = (
         exchange.request.query_params,
         exchange.cloud.settings,

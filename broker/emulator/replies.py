@@ -1,5 +1,6 @@
 """Turns a resource or a refusal into the Compute API's HTTP response."""
 
+import gzip
 import re
 from collections.abc import Callable
 
@@ -47,7 +48,12 @@ def route(
         compact = exchange.request.query_params.get("prettyPrint") == "false"
         body = orjson.dumps(resource, option=0 if compact else orjson.OPT_INDENT_2)
         tagged = exchange.cloud.settings.etag_header == "sent"
-        headers = {"ETag": f'"{fingerprint(resource)}"'} if tagged else None
+        headers = {"ETag": f'"{fingerprint(resource)}"'} if tagged else {}
+        exchange.call.size = len(body)
+        # Google documents compression only for a request that names it in both of these.
+        asked = exchange.request.headers
+        if all("gzip" in asked.get(name, "") for name in ("accept-encoding", "user-agent")):
+            body, headers["Content-Encoding"] = gzip.compress(body, 1), "gzip"
         return Response(body, headers=headers, media_type=JSON)
 
     endpoint = gate.endpoint(method, reply, refuse)

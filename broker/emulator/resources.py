@@ -45,6 +45,15 @@ def metadata_resource(metadata: dict[str, str]) -> Json:
     return present({"kind": "compute#metadata", "fingerprint": fingerprint(items), "items": items})
 
 
+def _metadata_with_script(instance: Instance, size: int) -> Json:
+    """A large fleet is slow to make if each VM's start-up script has to be sent and stored."""
+    resource = metadata_resource(instance.metadata)
+    if size and "startup-script" not in instance.metadata:
+        script = {"key": "startup-script", "value": "#" * size}
+        resource["items"] = [*resource.get("items", ()), script]
+    return resource
+
+
 def instance_resource(instance: Instance, settings: Settings) -> Json:
     project = f"{API}/projects/{instance.project}"
     zone = f"{project}/zones/{instance.zone}"
@@ -85,7 +94,7 @@ def instance_resource(instance: Instance, settings: Settings) -> Json:
         "labels": instance.labels,
         "labelFingerprint": fingerprint(instance.labels),
         "tags": present({"items": tags, "fingerprint": fingerprint(tags)}),
-        "metadata": metadata_resource(instance.metadata),
+        "metadata": _metadata_with_script(instance, settings.script_bytes),
         "serviceAccounts": account and [{"email": account, "scopes": scopes}],
         "networkInterfaces": [
             interface | {"name": f"nic{index}"} | given

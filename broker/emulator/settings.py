@@ -71,6 +71,8 @@ class Switches(BaseModel):
 
 class Settings(Switches):
     latency: float = Field(0, ge=0, le=60, description="Seconds added to each Compute API call")
+    page_seconds: float = Field(0, ge=0, le=60, description="What a full page of a listing takes")
+    script_bytes: int = Field(0, ge=0, le=256 * 1024, description="Added to each VM's metadata")
     calls_per_minute: int | None = Field(None, ge=0, description="For each region and metric")
     listings_per_minute: int | None = Field(None, ge=0, description="Aggregated pages, by project")
     guest_limit: bool = Field(False, description="10 queries a minute and 3 a second for each VM")

@@ -166,6 +166,7 @@ class Call:
     name: str | None
     query: str
     status: int | None = None
+    size: int = 0  # the reply's bytes, before compression
 
 
 @dataclass(frozen=True, slots=True)

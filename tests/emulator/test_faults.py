@@ -80,6 +80,17 @@ def test_latency_delays_calls_side_by_side(api, cloud, vm):
     assert all(answer.result().elapsed.total_seconds() > 1.99 for answer in answers)
 
 
+def test_a_listing_is_slow_and_large_when_told_and_compressed_only_on_request(cloud, vm):
+    cloud.configure(page_seconds=50, script_bytes=20_000)
+    url = f"{cloud.url}/compute/v1/projects/{vm.project}/{ALL}"
+    with httpx.Client(trust_env=False) as http:
+        plain, packed = http.get(url), http.get(url, headers={"User-Agent": "me (gzip)"})
+    assert plain.elapsed.total_seconds() > 0.099  # a five-hundredth of a full page
+    assert plain.json() == packed.json()
+    assert packed.num_bytes_downloaded < 20_000 < plain.num_bytes_downloaded
+    assert [call.size for call in cloud.calls(project=vm.project)] == 2 * [len(plain.content)]
+
+
 def test_quota_is_for_each_region_and_returns_when_the_minute_turns(api, cloud, vm, monkeypatch):
     clock = SimpleNamespace(time=lambda: 659.0)
     monkeypatch.setattr(gate, "time", clock)
