@@ -6,7 +6,8 @@ import uuid
 from sqlalchemy import select
 
 from broker.auth import visibility
-from broker.model import MINION_ID_PATTERN, Principal
+from broker.config import Source
+from broker.model import INSTANCE_ID_PATTERN, MINION_ID_PATTERN, NAME_PATTERN, Principal
 from broker.runtime import poll_requests
 from broker.runtime.batcher import Batcher
 from broker.runtime.poll_requests import PollRequest, Question
@@ -15,6 +16,14 @@ from broker.store.tables import Instance, Key
 from broker.store.transaction import Snapshot
 
 REFRESH_SECONDS = 60
+# A minion tries again every ten seconds at most.
+SIGN_IN_SECONDS = 15
+
+_PARTS = {
+    "name": NAME_PATTERN,
+    "instance_id": INSTANCE_ID_PATTERN,
+    "zone": "[a-z]+-[a-z]+[0-9]+-[a-z0-9]+",
+}
 
 
 class Refresher:
@@ -24,25 +33,39 @@ class Refresher:
 
     async def by_name(self, who: Principal, project: str, zone: str, name: str) -> None:
         visibility.require_project(self._runtime.settings, who, project)
-        await self._post(project, Question(zone, name, waiting=False))
+        await self._post(project, Question(zone, name, waiting=False), REFRESH_SECONDS)
 
     async def by_minion_id(self, who: Principal, minion_id: str) -> None:
         """Anyone can try to sign in under any id, so only a VM that may get a key is read."""
         if not re.fullmatch(MINION_ID_PATTERN, minion_id):
             return
-        for project, zone, name in await self._runtime.read(_may_get_a_key, minion_id):
+        for project, zone, handle in await self._runtime.read(_may_get_a_key, minion_id):
             if who.sees(project) and project in self._runtime.settings.projects:
-                await self._post(project, Question(zone, name, waiting=False, signing_in=True))
+                question = Question(zone, handle, waiting=False, signing_in=True)
+                await self._post(project, question, SIGN_IN_SECONDS)
 
-    async def _post(self, project: str, question: Question) -> None:
-        await self._posts.submit(PollRequest(uuid.uuid4().hex, project, question, REFRESH_SECONDS))
+    async def _post(self, project: str, question: Question, seconds: float) -> None:
+        await self._posts.submit(PollRequest(uuid.uuid4().hex, project, question, seconds))
 
 
-def _may_get_a_key(db: Snapshot, minion_id: str) -> list[tuple[str, str, str]]:
-    query = select(Instance.project, Instance.zone, Instance.name).where(
-        Instance.minion_id == minion_id,
-        Instance.gone_at.is_(None),
-        Instance.selected,
-        Instance.proof_demanded | ~Instance.keys.any(Key.pinned),
+def locate(source: Source, minion_id: str) -> tuple[str, str] | None:
+    """The zone, and the name or instance id, of the VM that a source would give this id."""
+    pattern = re.escape(source.name_minion("<zone>", "<name>", "<instance_id>"))
+    for part, form in _PARTS.items():
+        before, found, after = pattern.partition(f"<{part}>")
+        if found:
+            pattern = f"{before}(?P<{part}>{form}){after.replace(found, f'(?P={part})')}"
+    parts = match.groupdict() if (match := re.fullmatch(pattern, minion_id)) else {}
+    return (parts["zone"], parts.get("name") or parts["instance_id"]) if "zone" in parts else None
+
+
+def _may_get_a_key(db: Snapshot, minion_id: str) -> set[tuple[str, str, str]]:
+    """The known VMs with this id that may. If none has the id, the places that it names."""
+    may = Instance.selected & (Instance.proof_demanded | ~Instance.keys.any(Key.pinned))
+    query = select(Instance.project, Instance.zone, Instance.name, may.label("may")).where(
+        Instance.minion_id == minion_id, Instance.gone_at.is_(None)
     )
-    return [(project, zone, name) for project, zone, name in db.session.execute(query)]
+    if known := db.session.execute(query).all():
+        return {(vm.project, vm.zone, vm.name) for vm in known if vm.may}
+    sources = (source for source in db.settings.sources if source.key_attribute)
+    return {(s.project, *place) for s in sources if (place := locate(s, minion_id))}

@@ -123,7 +123,9 @@ def _health(db: Snapshot, row: SourceHealth) -> Health:
         return "failing"
     if row.listed_at is None:
         return "starting"
-    if outages.is_gap(db, row.listed_at + STALE_AFTER, db.now):
+    # The next listing is likely to be as slow as the last.
+    next_at = row.listed_at + timedelta(seconds=row.listing_seconds or 0)
+    if outages.is_gap(db, next_at + STALE_AFTER, db.now):
         return "stale"
     if max(row.listing_seconds or 0, row.check_lag_seconds or 0) > db.settings.compute.minute:
         return "behind"

@@ -41,6 +41,7 @@ class Tracked:
     read_digest: str | None
     read_fault: str | None
     has_key: bool
+    salt_master: str | None = None
     proof_demanded: bool = False
     proof_digest: str | None = None
     proof_fault: str | None = None

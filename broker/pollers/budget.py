@@ -29,7 +29,10 @@ class Priority(IntEnum):
     BOOTING = 7  # the same, once it has a key
     UNKNOWN = 8  # a name that a caller gave, and no listing has shown
     AWAITED = 9  # a member that a wait for a fleet still needs
-    SETTLED = 10  # a VM that nobody expects to change
+    SIGNAL = 10  # the serial port of a VM that is waited for, which tells when to read the VM
+    EXPECTED = 11  # a booting VM that nobody waits for, and whose minion is going to sign in
+    SETTLED = 12  # a VM that nobody expects to change
+    GUESSED = 13  # a name from the id of a minion that signs in, which anyone can make up
 
 
 class Share(NamedTuple):
@@ -50,7 +53,11 @@ SHARES = {
     Priority.REQUESTED: Share(0.5, 1 / 6, 0.93, Priority.SETTLED),
     Priority.RECHECK: Share(0.2, 0.02, 0.9, Priority.SETTLED),
     Priority.UNKNOWN: Share(0.15, 0.05, 0.9, None),
+    Priority.SIGNAL: Share(0.3, 0.02, 0.8, None),
+    # Calls count for a minute, so these must stop early to leave the minions' sign-ins any.
+    Priority.EXPECTED: Share(0.55, 0.05, 0.55, None),
     Priority.SETTLED: Share(0.5, 0.01, 0.75, None),
+    Priority.GUESSED: Share(0.05, 0.025, 0.9, None),
 }
 
 
@@ -116,7 +123,15 @@ class Budget:
                 free = min(free, routine)
         if priority is Priority.SETTLED:  # leave a burst for VMs that boot together
             free = max(free, every.paced(limit / 50))
+            if Priority.EXPECTED in due:  # or these would keep the minute above that one's ceiling
+                free = max(free, every.under(SHARES[priority].per_minute * ceiling))
         return max(free, self._paused_until)
+
+    def has_spare(self, priority: Priority, now: float) -> bool:
+        """Whether to make a call that could be saved. A crowd needs its share for other calls."""
+        own = self._meters.get(priority)
+        crowded = own and own.paced(self._limit / 30) > now
+        return self.free_at(Priority.KEYLESS if crowded else priority, now) <= now
 
     def spend(self, priority: Priority, now: float) -> None:
         self._all.add(now)

@@ -28,7 +28,7 @@ ELSEWHERE = "other"
 
 @dataclass
 class Calls:
-    """`pages` and `read_port` wait for the budget. `get` and `read` must be started by `queue`."""
+    """`pages` waits for the budget. The other calls must be started by `queue`."""
 
     compute: Compute
     project: str
@@ -55,8 +55,15 @@ class Calls:
         return self._queue(region if zone == LISTINGS or region in self._queues else ELSEWHERE)
 
     async def pages(
-        self, labels: Mapping[str, str], priority: Priority, *, detailed: bool, names: str = ""
+        self,
+        labels: Mapping[str, str],
+        priority: Priority,
+        *,
+        detailed: bool,
+        names: str = "",
+        vital: bool = True,
     ) -> AsyncIterator[Page]:
+        """A listing that isn't `vital` is only a short cut, and says nothing about health."""
         page = None
         while page is None or page.next_token:
             await self.queue(LISTINGS).wait_for_slot(priority)
@@ -64,7 +71,13 @@ class Calls:
             reply = self.compute.list_page(
                 self.project, labels, token, detailed=detailed, names=names
             )
-            yield (page := await self._observe("list", LISTINGS, clock(), reply))
+            if vital:
+                yield (page := await self._observe("list", LISTINGS, clock(), reply))
+            else:
+                yield (page := await self._heed_quota(LISTINGS, reply))
+
+    def has_spare(self, zone: str, priority: Priority) -> bool:
+        return self.queue(zone).budget.has_spare(priority, clock())
 
     async def get(self, zone: str, handle: str) -> Facts | None:
         reply = self.compute.get(self.project, zone, handle)
@@ -74,15 +87,10 @@ class Calls:
         reply = self.compute.read(self.project, vm.zone, vm.name, path)
         return await self._observe("getGuestAttributes", vm.zone, vm.ref, reply)
 
-    async def read_port(self, vm: Tracked, priority: Priority) -> str:
+    async def read_port(self, vm: Tracked) -> str:
         """Its faults don't fail the project, since VMs that demand no proof are not affected."""
-        await self.queue(vm.zone).wait_for_slot(priority, first=True)
-        try:
-            return await self.compute.read_port(self.project, vm.zone, vm.name)
-        except ComputeError as error:
-            if error.fault.code == faults.QUOTA:
-                self.queue(vm.zone).budget.slow_down(clock())
-            raise
+        reply = self.compute.read_port(self.project, vm.zone, vm.name)
+        return await self._heed_quota(vm.zone, reply)
 
     def handover(self, now: float) -> dict[str, Any]:
         spending = {region: budget.spending(now) for region, budget in self._budgets.items()}
@@ -92,14 +100,20 @@ class Calls:
     async def _observe(self, call: str, zone: str, subject: object, reply: Awaitable[T]) -> T:
         began = clock()
         try:
-            result = await reply
+            result = await self._heed_quota(zone, reply)
         except ComputeError as error:
-            if error.fault.code == faults.QUOTA:
-                self.queue(zone).budget.slow_down(clock())
             await self.health.failed(call, error.fault, zone, subject, began)
             raise
         await self.health.succeeded(call)
         return result
+
+    async def _heed_quota(self, zone: str, reply: Awaitable[T]) -> T:
+        try:
+            return await reply
+        except ComputeError as error:
+            if error.fault.code == faults.QUOTA:
+                self.queue(zone).budget.slow_down(clock())
+            raise
 
     def _queue(self, region: str) -> CallQueue:
         if region not in self._queues:

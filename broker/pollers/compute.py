@@ -63,6 +63,7 @@ class Compute:
         self.session = AuthorizedSession(credentials, default_host=host)  # type: ignore[no-untyped-call]
         self.session.trust_env = not settings.emulated
         self.session.headers["x-goog-api-version"] = API_VERSION
+        self.session.headers["User-Agent"] = "bootstrap-broker (gzip)"  # or nothing is compressed
         for scheme in ("http://", "https://"):
             self.session.mount(scheme, HTTPAdapter(pool_maxsize=64))
         if not settings.emulated:

@@ -1,13 +1,14 @@
 """Lists a project's labelled VMs, to learn which are new, which changed and which may be gone."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from broker.instances import outages, source_health
 from broker.instances.tracking import Listed, Tracked
 from broker.model import instance_ref
+from broker.pollers.batch_lookups import BatchLookups
 from broker.pollers.budget import Priority
 from broker.pollers.calls import Calls
 from broker.pollers.clock import clock
@@ -18,7 +19,7 @@ from broker.pollers.open_requests import OpenRequests
 from broker.pollers.replies import Page
 from broker.runtime.jobs import HeldLease
 
-# Fetching a page in full costs far more than a `get`, so a few changes are looked up one by one.
+# A `get` is quicker than any listing, so a few changes are looked up one by one.
 LOOKUPS_A_PAGE = 3
 
 
@@ -28,9 +29,10 @@ class Discovery:
     calls: Calls
     vms: KnownVms
     lookups: Lookups
+    batches: BatchLookups
     requests: OpenRequests
-    # The VMs that the previous listing left to be looked up.
-    _looked_up: set[str] = field(default_factory=set)
+    # The changes that the last listing showed, and whether each was left to a `get`.
+    _changes: dict[Listed, bool] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         sources, project = self.lease.runtime.settings.sources, self.calls.project
@@ -38,29 +40,40 @@ class Discovery:
         self._selectors = {str(s.labels): s.labels for s in sources if s.project == project}
 
     async def list_project(self) -> None:
+        """A listing can take minutes, so each page is acted on as it comes."""
         await self.lease.write(source_health.record_listing_start, self.calls.project)
         vms, began = self.vms, clock()
+        # A VM that is found meanwhile may be on a page that has passed, so it isn't expected.
+        expected = _Expected(vms.by_ref.values())
+        earlier, self._changes = self._changes, {}
         listed: set[str] = set()
-        changed: list[Listed] = []
         unreachable: set[str] = set()
-        pages = 0
         try:
-            async for page in self._pages(detailed=bool(self._selectors) and not vms.by_ref):
-                pages += 1
+            async for page, is_last_filter in self._pages(detailed=self._needs_details(earlier)):
                 unreachable |= page.unreachable
                 listed.update(await self._take_in(page, began))
-                changed += filter(self._is_changed, page.vms)
+                self._fetch_details(page, earlier)
+                if is_last_filter and page.next_token:
+                    self._check_missing(set(expected.passed_by(page)) - listed, unreachable)
         except ComputeError:
             vms.unlisted = {}
             return
         for ref in vms.unselected.keys() - listed:
             del vms.unselected[ref]
-        self._check_missing(vms.by_ref.keys() - listed, unreachable, {vm.name for vm in changed})
+        missing = expected.refs - listed
+        self._forget_missing(missing, unreachable)
+        self._check_missing(missing, unreachable)
         await self._record(began, unreachable)
-        await self._fetch_details(changed, pages, unreachable)
+
+    def _needs_details(self, changes: Iterable[Listed]) -> bool:
+        """Whether most VMs are new or changed, as at the first start or after an upgrade."""
+        known = len(self.vms.by_ref)
+        mostly = not known or sum(map(self._is_changed, changes)) > known / 2
+        return mostly and bool(self._selectors)
 
     async def _record(self, began: float, unreachable: set[str]) -> None:
         now, project = clock(), self.calls.project
+        self.vms.listing_seconds = now - began
         unlisted = (self.vms.by_ref[ref] for ref in self.vms.unlisted if ref in self.vms.by_ref)
         checks = [self._next_check(vm) for vm in unlisted]
         lag = max([0, *(now - due for priority, due in checks if priority is not Priority.SETTLED)])
@@ -68,23 +81,23 @@ class Discovery:
             source_health.record_listing, project, now - began, sorted(unreachable), lag
         )
 
-    async def _fetch_details(
-        self, changed: list[Listed], pages: int, unreachable: set[str]
-    ) -> None:
-        # Lookups that haven't worked since the last listing may be failing, or stuck in the queue.
-        overdue = any(self._ref(vm) in self._looked_up for vm in changed)
-        if overdue or len(changed) > LOOKUPS_A_PAGE * pages:
-            with suppress(ComputeError):
-                await self.lease.write(source_health.record_listing_start, self.calls.project)
-                began = clock()
-                async for page in self._pages(detailed=True):
-                    await self._take_in(page, began)
-                await self._record(began, unreachable)
-        remaining = list(filter(self._is_changed, changed))
-        self._looked_up = set() if overdue else set(map(self._ref, remaining))
-        for vm in remaining:
+    def _fetch_details(self, page: Page, earlier: dict[Listed, bool]) -> None:
+        changed = list(filter(self._is_changed, page.vms))
+        for vm in changed:
+            ref = self._ref(vm)
             self.calls.add_region(vm.zone)
-            self.lookups.schedule(vm.zone, vm.instance_id, Priority.KEYLESS, clock())
+            if ref in self.batches:
+                by_get = False
+            elif vm in earlier:  # that way may be failing, or stuck in the queue
+                by_get = not earlier[vm]
+            else:
+                few = len(changed) <= LOOKUPS_A_PAGE
+                by_get = few and self.calls.has_spare(vm.zone, Priority.KEYLESS)
+            self._changes[vm] = by_get
+            if by_get:
+                self.lookups.schedule(vm.zone, vm.instance_id, Priority.KEYLESS, clock())
+            elif ref not in self.batches:
+                self.batches.add(ref, vm.name, urgent=ref not in self.vms.by_ref)
 
     async def _take_in(self, page: Page, began: float) -> list[str]:
         """Stores what a page shows, and returns the refs of its VMs."""
@@ -104,18 +117,24 @@ class Discovery:
         await asyncio.gather(*storing)
         return refs
 
-    def _check_missing(self, missing: set[str], unreachable: set[str], new_names: set[str]) -> None:
+    def _forget_missing(self, missing: set[str], unreachable: set[str]) -> None:
+        """Stop looking for the VMs that are listed again, or whose place can't be reached."""
+        for ref in list(self.vms.unlisted):
+            vm = self.vms.by_ref.get(ref)
+            if vm and ref not in missing:
+                self.lookups.cancel_unless_requested(vm.zone, vm.instance_id)
+            if not vm or ref not in missing or unreachable.intersection(outages.places(vm.zone)):
+                del self.vms.unlisted[ref]
+
+    def _check_missing(self, missing: set[str], unreachable: set[str]) -> None:
         """A listing alone proves no deletion, so each VM that it lacks is looked up by its id."""
         vms, now = self.vms, clock()
-        before, vms.unlisted = vms.unlisted, {}
-        for ref in (before.keys() & vms.by_ref.keys()) - missing:
-            vm = vms.by_ref[ref]
-            self.lookups.cancel_unless_requested(vm.zone, vm.instance_id)
+        new_names = {vm.name for vm in self._changes} if missing else set()
         for ref in missing:
-            vm = vms.by_ref[ref]
-            if unreachable.intersection(outages.places(vm.zone)):
+            vm = vms.by_ref.get(ref)
+            if vm is None or unreachable.intersection(outages.places(vm.zone)):
                 continue
-            vms.unlisted[ref] = before.get(ref, now)
+            vms.unlisted.setdefault(ref, now)
             if vm.name in new_names or len(vms.named(vm.zone, vm.name)) > 1:
                 priority, due = Priority.DELETION, 0.0  # its successor is held up by it
             else:
@@ -132,10 +151,12 @@ class Discovery:
         due = max(missing_since, seen_at + min(compute.minute, compute.settled_seconds))
         return Priority.RECHECK if vm.has_key else Priority.SETTLED, due
 
-    async def _pages(self, *, detailed: bool) -> AsyncIterator[Page]:
-        for labels in self._selectors.values() or [{}]:
+    async def _pages(self, *, detailed: bool) -> AsyncIterator[tuple[Page, bool]]:
+        """Each with whether it is from the last of the project's filters."""
+        filters = list(self._selectors.values()) or [{}]
+        for labels in filters:
             async for page in self.calls.pages(labels, Priority.KEYLESS, detailed=detailed):
-                yield page
+                yield page, labels is filters[-1]
 
     def _is_changed(self, vm: Listed) -> bool:
         """Whether a listed VM is new, or differs from what was last seen of it."""
@@ -147,3 +168,21 @@ class Discovery:
 
     def _ref(self, vm: Listed) -> str:
         return instance_ref(self.calls.project, vm.zone, vm.instance_id)
+
+
+class _Expected:
+    """The VMs that a listing should show. Within a zone, Compute lists them in order of name."""
+
+    def __init__(self, vms: Iterable[Tracked]) -> None:
+        self.refs: set[str] = set()
+        self._to_come: defaultdict[str, list[tuple[str, str]]] = defaultdict(list)
+        for vm in sorted(vms, key=lambda vm: vm.name, reverse=True):
+            self.refs.add(vm.ref)
+            self._to_come[vm.zone].append((vm.name, vm.ref))
+
+    def passed_by(self, page: Page) -> Iterator[str]:
+        """The refs that belong on this page, or between it and the one before."""
+        for zone, last in {vm.zone: vm.name for vm in page.vms}.items():
+            to_come = self._to_come[zone]
+            while to_come and to_come[-1][0] <= last:
+                yield to_come.pop()[1]

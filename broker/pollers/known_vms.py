@@ -31,6 +31,8 @@ class KnownVms:
         self.unselected: dict[str, str] = {}
         # The known VMs that the last listing lacked, and since when. Empty if it failed.
         self.unlisted: dict[str, float] = {}
+        # How long the last listing took.
+        self.listing_seconds = 0.0
         self._refs_by_name: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
         # When the latest call began that described a VM, or that found it gone.
         self.described_at: dict[str, float] = {}

@@ -63,6 +63,10 @@ class OpenRequests:
         """The names and ids that are requested, in any zone."""
         return {handle for _, handle in self._by_vm}
 
+    def is_waited_for(self, vm: Tracked) -> bool:
+        """Whether a wait for this VM alone needs its attributes."""
+        return any(each.question.waiting and each.question.read for each in self.about_vm(vm))
+
     def is_lacking(self, ref: str) -> bool:
         return ref in self._lacking
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from broker.instances import settings_changes, source_health, tracking
+from broker.pollers.batch_lookups import BatchLookups
 from broker.pollers.budget import Priority
 from broker.pollers.calls import Calls
 from broker.pollers.clock import clock, moved, stepped
@@ -41,8 +42,11 @@ class ProjectPoller:
         self._calls = calls = Calls(compute, project, lease, self._health, self._tasks, inherited)
         self._recent_reads = RecentReads(inherited, minute)
         self._lookups = lookups = Lookups(calls, vms, requests, minute, self._listing_due.set)
-        self._reader: Reader = Reader(settings, calls, vms, lookups, requests, self._recent_reads)
-        self._discovery = Discovery(lease, calls, vms, lookups, requests)
+        self._batches = batches = BatchLookups(calls, vms, minute)
+        self._reader: Reader = Reader(
+            settings, calls, vms, lookups, batches, requests, self._recent_reads
+        )
+        self._discovery = Discovery(lease, calls, vms, lookups, batches, requests)
         self._fleets = FleetMembers(
             lease.runtime, calls, vms, lookups, requests, self._listing_due.set
         )
@@ -52,6 +56,7 @@ class ProjectPoller:
         async with self._tasks:
             await self._load()
             self._tasks.create_task(self._fleets.run())
+            self._tasks.create_task(self._batches.run())
             self._tasks.create_task(_every(settings.list_seconds, self._listing_due.set))
             self._tasks.create_task(_every(TIDY_SECONDS, self._tidy))
             with runtime.listening(lambda changes: self._take(changes.requests)):
@@ -109,9 +114,13 @@ class ProjectPoller:
         """Read the VM, which has it looked up afterwards too, or only look it up."""
         refs = self._lookups.known(question.zone, question.handle)
         if question.read and refs and self._vms.by_ref[refs[-1]].selected:
-            self._vms.read_states[refs[-1]].request(signing_in=question.signing_in)
+            state = self._vms.read_states[refs[-1]]
+            minute = self._lease.runtime.settings.compute.minute
+            if not (question.signing_in and state.is_key_on_its_way(clock(), minute)):
+                state.request(signing_in=question.signing_in)
         elif question.handle:
-            priority = Priority.REQUESTED if refs else Priority.UNKNOWN
+            unlisted = Priority.GUESSED if question.signing_in else Priority.UNKNOWN
+            priority = Priority.REQUESTED if refs else unlisted
             self._lookups.schedule(question.zone, question.handle, priority, clock())
 
     def _replan(self, question: Question) -> None:

@@ -31,6 +31,8 @@ class Change(NamedTuple):
     name: str
     began: float
     ended: float
+    # Whether it holds a minion key, with its proof where that is demanded.
+    has_key: bool = False
 
 
 class ReadState:
@@ -40,7 +42,9 @@ class ReadState:
         self.reading = False
         # The priority at which somebody wants a fresh read.
         self.requested: Priority | None = None
+        self._only_for_sign_in = False
         self._sign_in_reads = 0
+        self._key_read_at = -math.inf
         self.unconfirmed: Change | None = None
         # How many reads in a row have failed.
         self.failures = 0
@@ -59,8 +63,14 @@ class ReadState:
             return -math.inf
         return min(regular, self.early_reads[0] + minute * WINDOW_MINUTES)
 
+    def is_key_on_its_way(self, now: float, minute: float) -> bool:
+        """A minion goes on signing in until its key is on the master. That needs no other read."""
+        confirming = self.unconfirmed is not None and self.unconfirmed.has_key
+        return confirming or now < self._key_read_at + minute / 20
+
     def request(self, *, signing_in: bool = False) -> None:
         """Somebody wants a fresh read. One that is already under way doesn't count."""
+        self._only_for_sign_in = signing_in and (self._only_for_sign_in or not self.requested)
         if signing_in and self._sign_in_reads < URGENT_SIGN_INS:
             self.requested = Priority.SIGNING_IN
         self.requested = self.requested or Priority.REQUESTED
@@ -68,7 +78,7 @@ class ReadState:
     def start(self, source: Source) -> str | None:
         """Returns the one attribute to read, or None to read them all."""
         self._sign_in_reads += self.requested is Priority.SIGNING_IN
-        self.reading, self.requested = True, None
+        self.reading, self.requested, self._only_for_sign_in = True, None, False
         if self.parts is None:
             return None
         return next(path for path in readings.essentials(source) if path not in self.parts)
@@ -101,6 +111,10 @@ class ReadState:
 
     def found_change(self, change: Change) -> None:
         self.unconfirmed = change
+        if change.has_key:
+            self._key_read_at = change.ended
+            if self._only_for_sign_in:
+                self.requested = None
         if change.reading.proof and not change.reading.proof.fault:
             self._sign_in_reads = 0  # root may rotate the key again
 

@@ -10,6 +10,7 @@ from broker.instances.facts import PORT_UNREADABLE, Proof, Reading
 from broker.instances.observations import Observation
 from broker.instances.tracking import Tracked
 from broker.pollers import schedule, serial_port
+from broker.pollers.batch_lookups import BatchLookups
 from broker.pollers.budget import Priority
 from broker.pollers.calls import Calls
 from broker.pollers.clock import clock
@@ -20,6 +21,7 @@ from broker.pollers.open_requests import OpenRequests
 from broker.pollers.read_state import Change, ReadState
 from broker.pollers.recent_reads import RecentReads
 from broker.pollers.schedule import Slot
+from broker.pollers.signals import Signals
 
 
 @dataclass
@@ -28,10 +30,14 @@ class Reader:
     calls: Calls
     vms: KnownVms
     lookups: Lookups
+    batches: BatchLookups
     requests: OpenRequests
     recent_reads: RecentReads
     # Reads that found nothing new. Nobody waits for their time to be stored.
     _uneventful: list[Observation] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._signals = Signals(self.calls, self.settings.compute.minute, self._read_soon)
 
     def plan(self, vm: Tracked) -> None:
         """Queue a VM's next read, or cancel it. Called after anything about the VM has changed."""
@@ -47,21 +53,27 @@ class Reader:
                 queue.cancel(key)
         if state is None or state.unconfirmed is None:
             queue.cancel(("confirm", vm.ref))
+        awaited = self.requests.is_waited_for(vm) or self.requests.is_lacking(vm.ref)
+        self._signals.plan(vm, awaited=awaited and state is not None)
 
     async def store_uneventful_reads(self) -> None:
         reads, self._uneventful = self._uneventful, []
         await asyncio.gather(*map(self.vms.record, reads))
 
     def _next_reads(self, vm: Tracked, state: ReadState) -> tuple[Slot | None, Slot | None]:
-        questions, now = [request.question for request in self.requests.about_vm(vm)], clock()
-        if questions and state.last_read == -math.inf and not state.reading:
-            state.request()  # it was requested before we knew of it
-        waited = any(question.waiting and question.read for question in questions)
-        lacking = self.requests.is_lacking(vm.ref)
+        if state.last_read == -math.inf and not state.reading:
+            for request in self.requests.about_vm(vm):  # they came before we knew of the VM
+                state.request(signing_in=request.question.signing_in)
+        waited, lacking = self.requests.is_waited_for(vm), self.requests.is_lacking(vm.ref)
+        now = clock()
         return (
             schedule.requested_read(vm, state, self.settings.compute.minute, now),
             schedule.routine_read(vm, state, self.settings, now, waited=waited, lacking=lacking),
         )
+
+    def _read_soon(self, vm: Tracked) -> None:
+        self.vms.read_states[vm.ref].request()
+        self.plan(vm)
 
     async def _read(self, ref: str, source: Source, priority: Priority) -> None:
         if ref not in self.vms.by_ref:
@@ -87,8 +99,9 @@ class Reader:
         else:
             latest = self.vms.by_ref.get(vm.ref, vm)
             if reading and latest.differs_from(reading):
-                state.found_change(Change(reading, vm.name, began, clock()))
-                self._plan_confirmation(latest, priority)
+                change = Change(reading, vm.name, began, clock(), _has_key(source, reading))
+                state.found_change(change)
+                self._plan_confirmation(latest, change, priority)
             elif reading:
                 state.settle(state.unconfirmed)
                 await self._found_no_change(latest, began, priority)
@@ -109,10 +122,13 @@ class Reader:
     async def _fetch_proof(
         self, vm: Tracked, source: Source, reading: Reading, priority: Priority
     ) -> Proof:
+        # No other read of the VM can begin until this one ends, so it must not wait long.
+        await self.calls.queue(vm.zone).wait_for_slot(min(priority, Priority.KEYLESS), first=True)
         try:
-            text = await self.calls.read_port(vm, priority)
+            text = await self.calls.read_port(vm)
         except ComputeError as error:
             return Proof(fault=f"{PORT_UNREADABLE} {error.fault.detail}")
+        self._signals.start_from(vm, text)
         return serial_port.parse(text, vm.instance_id, source, reading)
 
     async def _found_no_change(self, vm: Tracked, began: float, priority: Priority) -> None:
@@ -126,15 +142,20 @@ class Reader:
             self._uneventful.append(seen)
         self.requests.tell_read(vm, began)
 
-    def _plan_confirmation(self, vm: Tracked, priority: Priority) -> None:
-        queue, now = self.calls.queue(vm.zone), clock()
+    def _plan_confirmation(self, vm: Tracked, change: Change, priority: Priority) -> None:
+        now = clock()
         if vm.attributes_enabled is False:  # project metadata may have changed that, unlisted
             self.lookups.schedule(vm.zone, vm.instance_id, max(priority, Priority.KEYLESS), now)
-        # The next listing confirms it at no cost. A `get` is quicker, if the budget has one free.
-        at_once = priority <= Priority.REQUESTED or (
-            priority is not Priority.SETTLED and queue.budget.free_at(priority, now) <= now
-        )
-        due = 0 if at_once else now + 3 * self.settings.compute.list_seconds
+        if priority is Priority.EXPECTED and change.has_key and not vm.has_key:
+            priority = Priority.KEYLESS  # its minion is about to sign in
+        # A listing confirms many in one call. A `get` is quicker, if the budget has one free.
+        at_once = priority is Priority.REQUESTED
+        if not at_once and priority is not Priority.SETTLED:  # the next listing will do for those
+            at_once = bool(change.reading.values) and self.calls.has_spare(vm.zone, priority)
+            if not at_once:
+                self.batches.add(vm.ref, change.name, urgent=True)
+        between_listings = max(self.settings.compute.list_seconds, self.vms.listing_seconds)
+        due = 0 if at_once else now + 3 * between_listings
         # A minion that is signing in shouldn't queue behind the confirmations for a crowd of waits.
         confirming = priority if priority is Priority.SIGNING_IN else Priority.CONFIRMATION
         self._queue_confirmation(vm, confirming, due, tries=1)
@@ -153,6 +174,10 @@ class Reader:
         elif state.unconfirmed is change:
             pause = 0 if tries == 1 else self.settings.compute.minute / 12
             self._queue_confirmation(vm, Priority.CONFIRMATION, clock() + pause, tries + 1)
+
+
+def _has_key(source: Source, reading: Reading) -> bool:
+    return source.key_attribute in reading.values and not (reading.proof and reading.proof.fault)
 
 
 def _needs_proof(vm: Tracked, reading: Reading, priority: Priority) -> bool:

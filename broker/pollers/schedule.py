@@ -32,6 +32,8 @@ def routine_read(
     young = today - vm.started_at <= source.approve_within_seconds
     if waited or (young and (vm.proof_fault or not is_ready(vm.guest_status))):
         priority = Priority.BOOTING if vm.has_key else Priority.KEYLESS
+        if vm.salt_master and not (waited or lacking):
+            priority = Priority.EXPECTED
         silence = 0 if waited or lacking else today - max(vm.started_at, vm.published_at)
         # A sixth of a minute at five silent minutes, rising to a whole one at ten.
         pause = min(minute, max(0, silence - SILENT_MINUTES * minute) / SILENT_MINUTES)

@@ -48,6 +48,12 @@ def parse(text: str, instance_id: str, source: Source, published: Reading) -> Pr
     return Proof(key, host_keys, fault)
 
 
+def last_signal(text: str) -> str:
+    """A value that differs after each new `bootstrap-changed`. Empty if there is none."""
+    before, signal, _ = text.rpartition("bootstrap-changed")
+    return signal and hashlib.sha256(before.encode()).hexdigest()
+
+
 def _unproven(
     key: str | None, host_keys: dict[str, str] | None, source: Source, published: Reading
 ) -> str | None:

@@ -2,11 +2,13 @@
 
 import re
 import time
+from datetime import timedelta
 
 import pytest
 
-from broker.instances import outages
+from broker.instances import outages, sources
 from broker.pollers import replies
+from broker.store.tables import SourceHealth
 from tests.pollers.test_polling import refresh, source
 from tests.support.broker import KEY, PROJECT, SOURCE, ZONE, eventually, new_key
 
@@ -96,3 +98,14 @@ def test_a_deletion_check_that_keeps_failing_shows_as_behind(broker, boot, cloud
     cloud.clear_faults()
     broker.await_key(vm, "revoked")
     eventually(lambda: source(broker)["health"] == "ok")
+
+
+@pytest.mark.parametrize(("ago", "health"), [(140, "behind"), (300, "stale")])
+def test_a_source_is_not_stale_between_two_slow_listings(start_broker, ago, health):
+    broker = start_broker(compute={"list_seconds": 10})
+    eventually(lambda: source(broker)["health"] == "ok")
+    broker.stop()
+    with broker.open_database() as database, database.write() as tx:
+        row = tx.session.get(SourceHealth, PROJECT)
+        row.listed_at, row.listing_seconds = tx.now - timedelta(seconds=ago), 150
+        assert sources._health(tx, row) == health

@@ -80,6 +80,14 @@ def test_settled_reads_are_even_and_leave_a_burst_for_booting_vms():
     assert {time for _, time in spend(budget, [(Priority.KEYLESS, 0)] * 45, now)} == {now}
 
 
+def test_reads_of_minions_that_are_yet_to_sign_in_leave_calls_for_their_sign_ins():
+    budget = Budget(600, 60)
+    now = spend(budget, [(Priority.EXPECTED, 0), (Priority.SETTLED, 0)] * 900)[-1][1]
+    for _ in range(150):  # a read, the port and a confirmation for each, within a minute
+        now += 0.4
+        assert {time for _, time in spend(budget, [(Priority.SIGNING_IN, 0)] * 3, now)} == {now}
+
+
 def test_quota_errors_pause_a_region_for_longer_each_time():
     budget, now, pauses = Budget(600, 60), NOW, []
     for _ in range(5):
@@ -132,6 +140,8 @@ OLD = {"started_at": NOW - 9999}
     [
         ({}, {}, (Priority.KEYLESS, 10)),
         ({"has_key": True}, {}, (Priority.BOOTING, 10)),
+        ({"salt_master": "salt"}, {}, (Priority.EXPECTED, 10)),
+        ({"salt_master": "salt"}, {"lacking": True}, (Priority.KEYLESS, 10)),
         ({"started_at": NOW - 299}, {}, (Priority.KEYLESS, 10)),
         ({"started_at": NOW - 450}, {}, (Priority.KEYLESS, 30)),
         ({"started_at": NOW - 1700}, {}, (Priority.KEYLESS, 60)),

@@ -78,7 +78,7 @@ def test_a_refresh_looks_up_a_vm_that_no_listing_has_shown(start_broker, boot):
     assert broker.await_key(vm, "approved")
 
 
-def test_a_sign_in_attempt_counts_only_for_a_listed_vm_with_no_key(start_broker, boot, cloud):
+def test_a_sign_in_attempt_counts_only_for_a_vm_with_no_key(start_broker, boot, cloud):
     keyed, keyless = (
         boot("keyed", attributes={KEY: new_key()}, age_seconds=9999),
         boot(age_seconds=9999),

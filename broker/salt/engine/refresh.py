@@ -18,7 +18,7 @@ class Refresher:
         self.broker = broker
         self.expected: dict[str, float] = {}  # each known VM's id, and when it was last queued
         self.known = WorkQueue(self.request, pause=0)
-        self.unknown = WorkQueue(self.request, pause=1, size=10)
+        self.unknown = WorkQueue(lambda ids: self.request(ids, pause=0.1), pause=0, size=10)
 
     def expect(self, minion_id: str) -> None:
         self.expected.setdefault(minion_id, 0)
@@ -31,7 +31,7 @@ class Refresher:
             self.expected[minion_id] = time.monotonic()
             self.known.add(minion_id)
 
-    def request(self, minion_ids: deque[str]) -> None:
+    def request(self, minion_ids: deque[str], pause: float = 0) -> None:
         while minion_ids:
             minion_id = minion_ids.popleft()
             try:
@@ -39,3 +39,4 @@ class Refresher:
             except Outage:
                 minion_ids.append(minion_id)  # last, so that it can hold up no other
                 raise
+            time.sleep(pause)
