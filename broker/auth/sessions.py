@@ -30,10 +30,15 @@ def begin(tx: Transaction, token_digest: str, replacing: str | None = None) -> s
     return _issue(tx, token_digest, is_link=False)
 
 
-def begin_by_link(tx: Transaction, code: str, replacing: str | None = None) -> str:
-    link = _in_force(tx, code, is_link=True)
+def find_link(db: Snapshot, code: str) -> SignIn:
+    link = _in_force(db, code, is_link=True)
     if link is None:
         raise Problem(401, "link_spent", "This link was used or has expired. Sign in with a token.")
+    return link
+
+
+def begin_by_link(tx: Transaction, code: str, replacing: str | None = None) -> str:
+    link = find_link(tx, code)
     tx.session.delete(link)
     return begin(tx, link.token_digest, replacing)
 

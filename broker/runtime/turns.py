@@ -16,6 +16,12 @@ TRIPS_AT_ONCE = 2
 GIVE_WAY_SECONDS = 0.1
 # Work that has just had a trip is likely to need another.
 LINGER_SECONDS = 0.005
+# A caller with more trips waiting than this is flooding the broker. It keeps out of the way for
+# longer after another caller's request, which covers the calls to Compute that the request causes.
+FLOOD_TRIPS = 32
+FLOOD_LINGER_SECONDS = 0.25
+# It also rests after each trip, for this many times the trip's length.
+FLOOD_REST = 5
 
 JOBS = "the broker's jobs"
 # Stands for the requests of several callers in one trip. It neither gives way nor is given way to.
@@ -30,9 +36,11 @@ class Turns:
         self._turns: defaultdict[str, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(TRIPS_AT_ONCE)
         )
-        # The trips under way that did not have to queue, by caller.
-        self._prompt: Counter[str] = Counter()
-        self._last_prompt = (JOBS, float("-inf"))
+        # By caller: all its trips, and those under way that did not have to queue.
+        self._trips: Counter[str] = Counter()
+        self._unqueued: Counter[str] = Counter()
+        # Whose unqueued trip ended last, and when: of all, and of those for a request.
+        self._last = self._last_request = (JOBS, float("-inf"))
 
     @asynccontextmanager
     async def take(self) -> AsyncIterator[bool]:
@@ -43,23 +51,40 @@ class Turns:
             return
         turn = asyncio.Semaphore() if name == JOBS else self._turns[name]
         queued = turn.locked()
-        async with turn:
-            if queued:
-                await self.give_way(name)
-                yield True
-                return
-            self._prompt[name] += 1
-            try:
-                yield False
-            finally:
-                self._prompt[name] -= 1
-                self._last_prompt = (name, time.monotonic())
+        self._trips[name] += 1
+        self._unqueued[name] += not queued
+        try:
+            async with turn:
+                if queued:
+                    await self.give_way(name)
+                began = time.monotonic()
+                yield queued
+                if self._trips[name] > FLOOD_TRIPS and name != JOBS:
+                    # Its next trip waits, since a trip that has begun can't give way to anything.
+                    await asyncio.sleep(min(FLOOD_REST * (time.monotonic() - began), 1))
+        finally:
+            self._trips[name] -= 1
+            if not queued:
+                self._unqueued[name] -= 1
+                self._last = (name, time.monotonic())
+                if name != JOBS:
+                    self._last_request = self._last
 
     async def give_way(self, name: str) -> None:
         deadline = time.monotonic() + GIVE_WAY_SECONDS
-        while (now := time.monotonic()) < deadline:
-            last, ended_at = self._last_prompt
-            lingers = last != name and now < ended_at + LINGER_SECONDS
-            if not lingers and self._prompt.total() == self._prompt[name]:
+        while time.monotonic() < deadline:
+            if not self._others_are_busy(name):
                 return
             await asyncio.sleep(LINGER_SECONDS)
+
+    def _others_are_busy(self, name: str) -> bool:
+        def within(seconds: float, last: tuple[str, float]) -> bool:
+            return last[0] != name and time.monotonic() < last[1] + seconds
+
+        return (
+            self._unqueued.total() > self._unqueued[name]
+            or within(LINGER_SECONDS, self._last)
+            or (
+                self._trips[name] > FLOOD_TRIPS and within(FLOOD_LINGER_SECONDS, self._last_request)
+            )
+        )

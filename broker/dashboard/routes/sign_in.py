@@ -53,6 +53,7 @@ async def sign_in(
 async def sign_in_by_link(request: Request, runtime: TheRuntime, code: str = "") -> Response:
     earlier = request.cookies.get(SESSION_COOKIE)
     try:
+        await runtime.read(sessions.find_link, code)  # a stranger must not get the write lock
         secret = await runtime.write(sessions.begin_by_link, code, earlier)
     except Problem as spent:
         request.app.state.authenticator.log_refusal(request, spent)
@@ -62,7 +63,8 @@ async def sign_in_by_link(request: Request, runtime: TheRuntime, code: str = "")
 
 @router.post("/sign-out")
 async def sign_out(request: Request, runtime: TheRuntime) -> Response:
-    if secret := request.cookies.get(SESSION_COOKIE):
+    secret = request.cookies.get(SESSION_COOKIE)
+    if secret and await runtime.read(sessions.token_of, secret):
         await runtime.write(sessions.end, secret)
     response = pages.go_to("/sign-in", "You are signed out.")
     response.delete_cookie(SESSION_COOKIE)
