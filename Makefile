@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+# Many tests mostly wait for a server, so more run at once than there are cores.
+PYTEST := $(BIN)/pytest -n 4 --dist loadfile
 
 .PHONY: help demo setup setup-all setup-boots test test-boots test-all lint bench soak
 
@@ -24,9 +25,8 @@ setup-boots: setup ## The same as setup, and a system to boot; needs root
 test: setup ## Run the tests, but for the slow ones and the boots
 	$(PYTEST) -m "not slow"
 
-# A boot mostly waits, so more run at once than there are cores.
 test-boots: setup-boots ## Boot VMs under real systemd; needs root
-	$(BIN)/pytest -n 4 --dist loadfile tests/boots
+	$(PYTEST) tests/boots
 
 test-all: setup-all ## Run every test that needs no root
 	$(PYTEST)

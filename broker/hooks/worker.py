@@ -14,6 +14,8 @@ from broker.store.tables import Endpoint
 
 # A round ends after this long, which bounds what a crash makes a receiver see twice.
 ROUND_SECONDS = 1
+# A retry's time is looked at again this often, in case the clock has stepped.
+LONGEST_SLEEP_SECONDS = 10
 
 
 class DeliveryWorker:
@@ -39,8 +41,9 @@ class DeliveryWorker:
                     if not self._lease.is_valid:
                         await asyncio.sleep(RENEW_SECONDS)
                     elif due.wait_seconds:
+                        pause = min(due.wait_seconds, LONGEST_SLEEP_SECONDS)
                         with suppress(TimeoutError):
-                            await asyncio.wait_for(self._changed.wait(), due.wait_seconds)
+                            await asyncio.wait_for(self._changed.wait(), pause)
                     elif due.messages or due.obstacle or due.end != due.endpoint.cursor:
                         await self._deliver(sender, due)
                     else:

@@ -53,7 +53,7 @@ def test_a_token_works_within_its_limits_until_it_is_revoked(cli, broker):
     limits = ["--scope", "READ", "--project", "acme-lab", "--expires", "90d"]
     [secret] = cli("token", "create", "ci", *limits).ok().splitlines()
     with broker.client(secret) as http:
-        assert http.get("/v1/sources").json() == {"sources": []}
+        assert http.get("/v1/sources").json() == {"sources": [], "removed_projects": []}
         listed = cli("token", "list").ok()
         assert ["ci", "active", "read", "acme-lab"] in [r.split()[:4] for r in listed.splitlines()]
         assert secret not in listed

@@ -2,8 +2,13 @@
 
 from tests.support.broker import KEY, PROJECT, SOURCE, eventually, new_key, on_both_databases
 
-DEV = {"project": PROJECT, "name": "dev", "labels": {"env": "dev"}, "service_accounts": ["dev@x"]}
-PROD = {**DEV, "name": "prod", "labels": {"env": "prod"}, "service_accounts": ["prod@x"]}
+DEV = {
+    "project": PROJECT,
+    "name": "dev",
+    "labels": {"env": "dev"},
+    "service_accounts": ["dev@example.com"],
+}
+PROD = {**DEV, "name": "prod", "labels": {"env": "prod"}, "service_accounts": ["prod@example.com"]}
 
 
 def names_under(broker, source):
@@ -17,7 +22,7 @@ def await_flags(broker, vm, *flags):
 @on_both_databases
 def test_a_key_reaches_another_sources_masters_only_by_its_rules(start_broker, boot, cloud):
     broker = start_broker(sources=[DEV, PROD])
-    vm = boot(labels=DEV["labels"], service_account="dev@x", attributes={KEY: new_key()})
+    vm = boot(labels=DEV["labels"], service_account="dev@example.com", attributes={KEY: new_key()})
     key = broker.await_key(vm, "approved")
     broker.restart(sources=[PROD])
     cloud.relabel(vm, PROD["labels"])
@@ -35,7 +40,7 @@ def test_a_key_reaches_another_sources_masters_only_by_its_rules(start_broker, b
 
 def test_a_renamed_source_keeps_keys_that_only_an_operator_let_in(start_broker, boot):
     broker = start_broker(sources=[PROD])
-    spec = {"labels": PROD["labels"], "service_account": "odd@x", "age_seconds": 9999}
+    spec = {"labels": PROD["labels"], "service_account": "odd@example.com", "age_seconds": 9999}
     vm = boot(attributes={KEY: new_key()}, **spec)
     key = broker.act(vm, "approve", broker.await_key(vm, "held")["fingerprint"]).json()
     broker.restart(sources=[{**PROD, "name": "live"}])
@@ -72,9 +77,11 @@ def test_renaming_a_source_gives_its_minion_ids_to_no_other(start_broker, boot, 
 
 def test_an_account_that_is_no_longer_listed_needs_attention(start_broker, boot):
     broker = start_broker(sources=[PROD])
-    vm = boot(labels=PROD["labels"], service_account="prod@x", attributes={KEY: new_key()})
+    vm = boot(
+        labels=PROD["labels"], service_account="prod@example.com", attributes={KEY: new_key()}
+    )
     key = broker.await_key(vm, "approved")
-    broker.restart(sources=[{**PROD, "service_accounts": ["new@x"]}])
+    broker.restart(sources=[{**PROD, "service_accounts": ["new@example.com"]}])
     await_flags(broker, vm, "unlisted_account")
     assert broker.keys(vm) == [key]
     changed = broker.events(types="instance.updated")[-1]["data"]["changed"]
@@ -87,7 +94,7 @@ def test_an_account_that_is_no_longer_listed_needs_attention(start_broker, boot)
 @on_both_databases
 def test_a_pause_holds_new_keys_even_through_a_rename(start_broker, boot, cloud):
     broker = start_broker(sources=[PROD])
-    spec = {"labels": PROD["labels"], "service_account": "prod@x"}
+    spec = {"labels": PROD["labels"], "service_account": "prod@example.com"}
     broker.await_key(old := boot("old", attributes={KEY: new_key()}, **spec), "approved")
     reader = broker.client(broker.create_token("reader", "salt"))
     assert reader.post("/v1/sources/prod/pause").status_code == 403

@@ -67,7 +67,7 @@ def table(columns, examples):
 # fmt: off
 @table("case, expected", {
     "a new VM":                  (vm(), "A approved"),
-    "another service account":   (vm(service_account="x@prod"), "A held service_account"),
+    "another service account":   (vm(service_account="x@example.com"), "A held service_account"),
     "no source selects it":      (vm(selected=False), "A held service_account"),
     "its source is paused":      (vm(paused=True), "A held paused"),
     "its first key is held":     (vm(held("B")), "B held superseded, A held key_changed"),
@@ -116,14 +116,14 @@ def test_a_vm_is_reviewed(case, expected):
 
 @table("key, changes, expected", {
     "it passes the new rules": (approved("A", source="dev"), {}, "A approved"),
-    "its account is unlisted": (approved("A", source="dev"), {"service_account": "dev@prod"},
+    "its account is unlisted": (approved("A", source="dev"), {"service_account": "dev@example.com"},
                                 "A approved in dev, not_admitted"),
     "it would be late":        (approved("A", source="dev", age_seconds=9999), {},
                                 "A approved in dev, not_admitted"),
     "the source is paused":    (approved("A", source="dev"), {"paused": True},
                                 "A approved in dev, not_admitted"),
-    "dev's operator allowed it": (approved("A", source="dev", waived_account="dev@prod"),
-                                  {"service_account": "dev@prod"},
+    "dev's operator allowed it": (approved("A", source="dev", waived_account="dev@example.com"),
+                                  {"service_account": "dev@example.com"},
                                   "A approved in dev, not_admitted"),
     "dev was only renamed":    (approved("A", source="dev", waived_account="x", age_seconds=9999),
                                 {"service_account": "x", "former_source_names": ["dev"]},

@@ -55,7 +55,8 @@ def test_old_events_go_from_the_old_end_only(broker, boot):
 
 
 def test_an_enabled_endpoint_holds_history_back(broker, boot):
-    cursor = make_events(broker, boot, "web-1")
+    # Adding the endpoint is one more event, which its cursor passes.
+    cursor = make_events(broker, boot, "web-1") + 1
     nobody = f"http://127.0.0.1:{free_port()}"
     endpoint = broker.http.post("/v1/webhooks", json={"url": nobody}).json()
     newest = make_events(broker, boot, "web-2")
