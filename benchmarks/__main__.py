@@ -12,6 +12,7 @@ ALL = [
     "answers",
     "revocation",
     "salt",
+    "pillar",
     "clients",
     "host_keys",
     "reading",

@@ -149,7 +149,7 @@ groups:
         labels: {severity: info}
         annotations:
           summary: The engine of the master {{ $labels.master }} is older than the broker's.
-          action: Install it again with `broker salt engine`, and restart the master.
+          action: Install it again with `broker salt install`, and restart the master.
 
       - alert: BrokerMinionsNotJoined
         expr: max without (instance) (broker_minions_not_joined) > 0

@@ -120,6 +120,26 @@ class Client:
         return Failure(Exit.UNREACHABLE, f"{self._url.geturl()} {what}. {fix}")
 
 
+def as_engine_options() -> tuple[Record, dict[str, str]]:
+    """The same way to the broker, for a master: options, and the text of those that are files."""
+    url = _broker_url()
+    options: Record = {"url": url.geturl()}
+    files = {}
+    if url.scheme == "http" and not _is_loopback(url.hostname or ""):
+        options["allow_plain_http"] = True
+    if _variable("BROKER_TOKEN") or _variable("BROKER_TOKEN_FILE"):
+        files["token_file"] = f"{_token()}\n"
+    else:
+        options["audience"] = _variable("BROKER_AUDIENCE")
+    if _variable("BROKER_IAP_CLIENT_ID"):
+        options["iap_client_id"] = _variable("BROKER_IAP_CLIENT_ID")
+    elif proxy_token := _proxy_token():
+        files["iap_token_file"] = f"{proxy_token}\n"
+    if url.scheme == "https" and _variable("BROKER_CA_FILE"):
+        files["ca_file"] = _file("BROKER_CA_FILE")
+    return options, files
+
+
 def has_credentials() -> bool:
     return any(map(_variable, ("BROKER_TOKEN", "BROKER_TOKEN_FILE", "BROKER_AUDIENCE")))
 

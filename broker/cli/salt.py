@@ -1,7 +1,9 @@
 """Commands that print the files for Salt, list masters, and adopt a working fleet's keys."""
 
 import re
+import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import click
@@ -9,6 +11,7 @@ import click
 from broker.cli import naming, options, terminal
 from broker.cli.client import Client, Record, segment
 from broker.cli.failures import Exit, Failure
+from broker.cli.salt_install import install
 from broker.cli.terminal import State
 from broker.model import MINION_ID_PATTERN
 from broker.salt import bundle
@@ -16,6 +19,7 @@ from broker.salt import bundle
 # The longest key that the broker takes, and as many of those as fit in one request.
 MAX_KEY_BYTES = 16_384
 AT_ONCE = 250
+READ_AT_ONCE = 25
 
 
 @click.command("guest-script")
@@ -32,6 +36,9 @@ def guest_script() -> None:
 @click.group()
 def salt() -> None:
     """Set up salt-masters, and see how they are doing."""
+
+
+salt.add_command(install)
 
 
 @salt.command()
@@ -75,7 +82,7 @@ def masters(as_json: bool) -> None:
             ]
             for master in answer["masters"]
         ),
-        empty="No master has reported. `broker salt engine` prints the engine that does so.",
+        empty="No master has reported. Run `broker salt install` on one, and restart it.",
     )
     for master in answer["masters"]:
         for trouble in filter(None, [master["problem"], *master["warnings"]]):
@@ -110,8 +117,8 @@ def forget(master: str) -> None:
 def adopt(pki_dir: Path, keep_ids: bool, yes: bool, as_json: bool) -> None:
     """Approve the keys that a master has accepted and their VMs publish.
 
-    Run it on the master. PKI_DIR defaults to /etc/salt/pki/master. It shows what it found and asks
-    first, and it removes nothing.
+    Run it on the master. PKI_DIR defaults to /etc/salt/pki/master. It has the broker read the VMs
+    now, shows what it found and asks first, and it removes nothing.
 
     \b
     Example:
@@ -120,6 +127,9 @@ def adopt(pki_dir: Path, keep_ids: bool, yes: bool, as_json: bool) -> None:
     client = Client()
     accepted, unsent = _accepted_keys(pki_dir)
     found = _compare(client, accepted, keep_ids=keep_ids, confirm=False)
+    if any(each["outcome"] in ("no_vm", "differs") for each in found):
+        _read_now(client, _unmatched_vms(client, found))
+        found = _compare(client, accepted, keep_ids=keep_ids, confirm=False)
     adoptable = {"matches", "other_id"} if keep_ids else {"matches"}
     chosen = {each["minion_id"] for each in found if each["outcome"] in adoptable}
     if not as_json:
@@ -172,6 +182,34 @@ def _compare(client: Client, accepted: list[Record], **how: bool) -> list[Record
     return [
         each for keys in batches for each in client.post("/adoptions", keys=keys, **how)["keys"]
     ]
+
+
+def _unmatched_vms(client: Client, found: list[Record]) -> list[Record]:
+    """Those that may have published a key since the broker last read them."""
+    matched = [each for each in found if each["outcome"] in ("matches", "other_id")]
+    settled = {*map(naming.path, matched), *map(naming.path, client.each("/keys"))}
+    return [
+        {field: vm[field] for field in ("project", "zone", "instance_id")}
+        for vm in client.each("/instances")
+        if vm["status"] == "RUNNING" and naming.path(vm) not in settled
+    ]
+
+
+def _read_now(client: Client, vms: list[Record]) -> None:
+    if not vms:
+        return
+    batches = [vms[start : start + READ_AT_ONCE] for start in range(0, len(vms), READ_AT_ONCE)]
+    label, unread = f"Reading {terminal.count(len(vms), 'VM')}", []
+    with (
+        click.progressbar(length=len(vms), label=label, file=sys.stderr, show_pos=True) as bar,
+        ThreadPoolExecutor(4) as pool,  # so that one slow VM doesn't leave the budget unused
+    ):
+        answers = pool.map(lambda some: client.post("/adoptions/reads", vms=some), batches)
+        for batch, answer in zip(batches, answers, strict=True):
+            unread += answer["unread"]
+            bar.update(len(batch))
+    for vm in unread:
+        terminal.note(f"Could not read {naming.address(vm)}. {vm['detail']}")
 
 
 def _preview(found: list[Record], keep_ids: bool) -> None:

@@ -159,8 +159,8 @@ class Advice:
         if self._on_masters is None:
             return Finding("There is no approved key to install.")
         if not self._on_masters.masters:
-            detail = "No master has reported for this source. Is the engine loaded?"
-            return Finding(detail, "broker salt engine > bootstrap_broker.py")
+            detail = "No master has reported for this source. Is the engine loaded? On the master:"
+            return Finding(detail, "broker salt install && systemctl restart salt-master")
         return Finding(" ".join(self._on_masters.obstacles()), "broker salt masters")
 
     def _joined(self, holds: bool) -> Finding:

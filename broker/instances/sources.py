@@ -46,6 +46,8 @@ class SourceView(pauses.PauseView):
     project: Annotated[str, Field(examples=["acme-prod"])]
     labels: dict[str, str]
     service_accounts: list[str]
+    minion_id: Annotated[str, Field(description="The template.", examples=["{name}"])]
+    key_attribute: Annotated[str, Field(examples=["salt/minion-pub"])]
     health: Health
     faults: list[SourceFault]
     failing_since: Time | None
@@ -101,6 +103,8 @@ def _describe(
                 "project": source.project,
                 "labels": source.labels,
                 "service_accounts": list(source.service_accounts),
+                "minion_id": source.minion_id,
+                "key_attribute": source.key_attribute,
                 "health": _health(db, row),
                 **pauses.describe(db, source.project, source.name),
                 "faults": [SourceFault(**fault) for fault in row.faults],  # type: ignore[typeddict-item]

@@ -10,11 +10,13 @@ from typing_extensions import TypedDict
 
 from broker import pem
 from broker.instances.listing import InstanceFilter
+from broker.instances.rereading import try_to_read
+from broker.instances.views import Identity, identity
 from broker.keys import trust
 from broker.keys.actions import MAX_KEYS, Run
 from broker.keys.decisions import AT_ONCE
 from broker.keys.reasons import WAIVED_BY_DEFAULT, Refusal
-from broker.model import Action, Principal
+from broker.model import Action, Principal, instance_ref
 from broker.runtime import queries
 from broker.runtime.runtime import Runtime
 from broker.store.tables import Instance, Key
@@ -43,6 +45,27 @@ class Comparison(TypedDict):
     zone: str | None
     name: str | None
     instance_id: str | None
+
+
+class VmAddress(queries.Request):
+    project: queries.Project
+    zone: queries.Name
+    instance_id: queries.InstanceId
+
+
+class Reads(queries.Request):
+    vms: list[VmAddress] = Field(max_length=50)
+
+
+class Unread(Identity):
+    detail: str
+
+
+async def read_now(runtime: Runtime, who: Principal, reads: Reads) -> list[Unread]:
+    """An old VM is read only now and then, so its newly published key may not be known yet."""
+    seen = [vm for vm in reads.vms if who.sees(vm.project)]
+    refs = {instance_ref(vm.project, vm.zone, vm.instance_id) for vm in seen}
+    return [{**identity(vm), "detail": why} for vm, why in await try_to_read(runtime, refs)]
 
 
 async def adopt(runtime: Runtime, who: Principal, adoption: Adoption) -> list[Comparison]:

@@ -133,7 +133,7 @@ def _warnings(master: Master, peers: Sequence[Master]) -> Iterator[str]:
         lacks = "" if master.reports_joins else " Until then it reports no joins or highstates."
         yield (
             f"Its engine is version {master.engine_version}, and the broker's is {VERSION}. "
-            f"Install it again with `broker salt engine`, and restart the master.{lacks}"
+            f"Install it again with `broker salt install`, and restart the master.{lacks}"
         )
     if differs := diagnosis.different_keys(master, peers):
         yield differs

@@ -33,3 +33,7 @@ def engine() -> str:
 
 def pillar() -> str:
     return FOLDER.with_name("pillar.py").read_text()
+
+
+def installer() -> str:
+    return FOLDER.with_name("installer.py").read_text()

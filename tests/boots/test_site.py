@@ -1,15 +1,36 @@
 """The manual's first path, and the units that it installs, under real systemd."""
 
 import json
+import re
+from types import SimpleNamespace
 
 import pytest
+import yaml
 
 from broker.emulator import Control, Emulator
 from tests.support.broker import KEY, LABELS, PROJECT, ZONE, eventually, new_key
 from tests.support.host import SETTINGS, Host
+from tests.support.machine import Machine
+from tests.support.salt import QUIET
 
 ACCOUNT = f"minion@{PROJECT}.iam.gserviceaccount.com"
 BACKUPS = "/var/backups/broker"
+MASTER = SimpleNamespace(version="3008", port=4506)
+# What Salt's package would do.
+INSTALL_MASTER = f"""
+ln -s /opt/salt-{MASTER.version}/bin/salt /opt/salt-{MASTER.version}/bin/salt-master /usr/bin/
+useradd --system salt
+install -d -o salt /etc/salt/pki/master /var/cache/salt/master /var/log/salt
+cat >/usr/lib/systemd/system/salt-master.service <<UNIT
+[Service]
+Type=notify
+NotifyAccess=all
+ExecStart=/usr/bin/salt-master
+[Install]
+WantedBy=multi-user.target
+UNIT
+systemctl --quiet enable salt-master
+"""
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +41,11 @@ def host():
         Control(emulator.url) as cloud,
         Host(cloud, cloud.create(PROJECT, ZONE, "salt")) as host,
     ):
-        host.follow_the_manual(until="broker salt install")
+        host.prepare(INSTALL_MASTER)
+        host.write(
+            "/etc/salt/master", yaml.safe_dump({"user": "salt", "worker_threads": 1, **QUIET})
+        )
+        host.printed = host.follow_the_manual()
         yield host
 
 
@@ -36,6 +61,22 @@ def approved(host):
 
 def pid(host):
     return int(host.run("systemctl show --value --property MainPID broker").stdout)
+
+
+def test_a_new_vm_with_the_printed_metadata_answers(host):
+    metadata = dict(re.findall(r"(?m)^  ([\w-]+)=(.*)$", host.printed))
+    assert metadata["bootstrap-proof"] == "serial"
+    metadata["startup-script"] = host.shell("broker guest-script").stdout
+    spec = {"labels": LABELS, "service_account": ACCOUNT, "metadata": metadata}
+    with Machine(host.cloud, host.cloud.create(PROJECT, ZONE, "new", **spec), MASTER) as machine:
+        machine.write(
+            "/etc/hosts", f"{host.address} salt\n", append=True
+        )  # as Compute's DNS has it
+        machine.boot()
+        host.shell("broker wait new --for ready --timeout 120")
+        ping = f"salt --out txt -I bootstrap:service_account:{ACCOUNT} test.ping"
+        eventually(lambda: "True" in host.run(ping, check=False).stdout, seconds=90)
+    assert "Nothing was changed." in host.shell("broker salt install").stdout
 
 
 def test_the_broker_runs_in_its_sandbox_and_comes_back_after_a_crash_or_a_reboot(host):

@@ -17,13 +17,17 @@ from tests.support.host import first_path
 ROOT = Path(__file__).parents[2]
 WITH_TESTS_OF_THEIR_OWN = {"incidents.md", "cli.md", "emulator.md", "guest-script.md"}
 
-RUN = r"(export )?(BROKER_\w+=|broker |curl |grep |mkdir )|(sudo|docker compose exec) .*broker "
+RUN = (
+    r"(export )?(BROKER_\w+=|broker (?!salt install)|curl |grep |mkdir )"
+    r"|(sudo|docker compose exec) .*broker "
+)
 NOT_RUN = {
     r"make ": "it starts these tests, or the demo that tests/cli runs",
     r"python3 -m venv |\S*pip install ": "tests/cli/test_installed.py installs the package",
     r"(\w+=\w+ )?docker |\(umask .* > \.env\)": "needs Docker; tests/boots runs the image",
     r"deploy/install|install |systemctl ": "changes the host; tests/boots runs it on a booted one",
     r"salt(-call|-key)? ": "Salt's own; tests/salt has real masters and minions",
+    r"broker salt install": "needs a master; tests/salt/test_install.py runs it on real ones",
     r"rm -rf /etc/salt/": "deletes the host's files",
 }
 ASK_FIRST = ("broker salt adopt", "broker keys reject")
@@ -70,7 +74,7 @@ def shell(line):
 @pytest.fixture
 def host(tmp_path, cloud, monkeypatch):
     """A scratch folder that stands for a host's root, and is the working directory."""
-    for folder in ("etc/broker", "etc/prometheus", "var/backups", "var/lib/broker"):
+    for folder in ("etc/broker", "etc/prometheus", "srv/salt", "var/backups", "var/lib/broker"):
         (tmp_path / folder).mkdir(parents=True)
     (tmp_path / "etc/salt/pki/master/minions").mkdir(parents=True)
     (tmp_path / "etc/broker/broker.toml").write_text(SETTINGS)
@@ -108,8 +112,7 @@ def test_a_pages_commands_work(page, host, cloud, boot, start_broker, request, m
         monkeypatch.setenv("BROKER_TOKEN", broker.token)
         broker.await_key(web, "approved")
         held = broker.await_key(old, "held")
-        for file in ("master.pub", f"minions/{held['minion_id']}"):
-            (pki / file).write_text(held["public_key"])
+        (pki / "minions" / held["minion_id"]).write_text(held["public_key"])
 
     def new_database():
         return request.getfixturevalue("postgres").new_database()
@@ -119,7 +122,7 @@ def test_a_pages_commands_work(page, host, cloud, boot, start_broker, request, m
         return broker.await_key(web, "held")["fingerprint"]
 
     stand_ins = {
-        r"/(etc|var)/": lambda found: f"{host}{found[0]}",
+        r"/(etc|srv|var)/": lambda found: f"{host}{found[0]}",
         r"127\.0\.0\.1:8080": f"127.0.0.1:{port}",
         r"https://hooks\.example\.com": f"http://127.0.0.1:{free_port()}",
         r"postgresql://broker@db\.internal/\w+": lambda _: new_database(),
@@ -142,7 +145,5 @@ def test_a_pages_commands_work(page, host, cloud, boot, start_broker, request, m
                     terminal.until(r"key\? \[y/N\]")
                     terminal.type("y\n")
                     assert terminal.process.wait(60) == 0, terminal.read()
-            elif "master.pub" in line:
-                assert shell(line).strip() == held["fingerprint"]
             else:
                 shell(line)

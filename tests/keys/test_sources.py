@@ -28,7 +28,7 @@ def test_a_key_reaches_another_sources_masters_only_by_its_rules(start_broker, b
     cloud.relabel(vm, PROD["labels"])
     eventually(lambda: broker.instance(vm)["source"] == "prod")
     assert names_under(broker, "prod") == []
-    assert broker.keys(vm) == [key]
+    assert broker.keys(vm) == [{**key, "current_labels": PROD["labels"]}]
     assert broker.instance(vm)["flags"] == ["not_admitted"]
     assert key["fingerprint"] in str(broker.get("/v1/why", name=vm.name)["warnings"])
 

@@ -1,6 +1,7 @@
 import shutil
 import sqlite3
 from contextlib import closing
+from datetime import datetime
 
 from sqlalchemy import select
 
@@ -22,3 +23,23 @@ def test_an_upgrade_finds_who_approved_each_key_even_a_revoked_one(tmp_path):
     with Database(Settings(database=f"sqlite:///{file}")) as opened, opened.read() as db:
         approvers = dict(db.session.execute(select(Instance.name, Key.approved_by).join(Key)).all())
     assert approvers == {"web": "ann", "banned": "bob", "deleted": None, "late": None}
+
+
+def test_an_upgrade_gives_approved_keys_their_facts(tmp_path):
+    file = shutil.copy(FORMATS / "0002.sqlite", tmp_path)
+    with Database(Settings(database=f"sqlite:///{file}")) as opened, opened.read() as db:
+        found = {
+            vm.name: (vm, key) for vm, key in db.session.execute(select(Instance, Key).join(Key))
+        }
+        vm, key = found["web"]
+        facts = dict(key.facts)
+        assert datetime.fromisoformat(facts.pop("taken_at")) == key.approved_at
+        assert facts == {
+            "source": vm.source,
+            "service_account": vm.service_account,
+            "group": vm.group,
+            "labels": vm.labels,
+            "taken_by": None,
+        }
+        assert vm.labels
+        assert found["late"][1].facts is None

@@ -25,6 +25,7 @@ def server():
         def answer(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             made.requests.append((self.path, self.headers["Authorization"], body))
+            made.proxy_header = self.headers["Proxy-Authorization"]
             status, text = made.answer
             self.send_response(status)
             self.send_header("Location", "/elsewhere")
@@ -95,6 +96,18 @@ def test_a_token_file_is_read_as_people_save_it(server, options, token_file, sav
     token_file.write_text(saved, "utf-8", newline="")
     Broker(options).call("GET", "keys")
     assert server.requests[0][1] == "Bearer tok"
+
+
+def test_a_second_token_passes_identity_aware_proxy(server, options, tmp_path, monkeypatch):
+    monkeypatch.setenv("GCE_METADATA_HOST", server.url.removeprefix("http://"))
+    server.answer = (200, "12345")  # as the metadata server's token, and as the broker's JSON
+    Broker(options._replace(iap_client_id="the-proxy")).call("GET", "keys")
+    assert "/identity?audience=the-proxy" in server.requests[0][0]
+    assert (server.requests[1][1], server.proxy_header) == ("Bearer first", "Bearer 12345")
+
+    (tmp_path / "iap").write_text("saved\n")
+    Broker(options._replace(iap_token_file=str(tmp_path / "iap"))).call("GET", "keys")
+    assert server.proxy_header == "Bearer saved"
 
 
 @pytest.mark.parametrize("saved", [b"", b"secret\nother", "secret".encode("utf-16")])

@@ -20,6 +20,10 @@ class ConfirmedBatch(actions.Batch):
     """From a preview. If that would now differ, nothing is done."""
 
 
+class UnreadVms(TypedDict):
+    unread: list[adoption.Unread]
+
+
 class Comparisons(TypedDict):
     keys: list[adoption.Comparison]
 
@@ -74,6 +78,12 @@ async def act_on_keys(
 async def adopt_keys(runtime: TheRuntime, who: Approver, accepted: adoption.Adoption) -> Response:
     """Compare a master's keys with the VMs', and approve those that match. Scope `approve`."""
     return Json({"keys": await adoption.adopt(runtime, who, accepted)})
+
+
+@router.post("/adoptions/reads", response_model=UnreadVms)
+async def read_vms(runtime: TheRuntime, who: Approver, reads: adoption.Reads) -> Response:
+    """Read up to 50 VMs now, and answer within 30 s with those that failed. Scope `approve`."""
+    return Json({"unread": await adoption.read_now(runtime, who, reads)})
 
 
 @router.post("/sources/{name}/pause", response_model=pauses.PauseResult)

@@ -11,6 +11,7 @@ from broker.api.auth import Admin, Reader, SaltMaster
 from broker.api.routing import Json, NoFilters, TheRuntime
 from broker.instances import sources
 from broker.minions import masters, reports
+from broker.model import Scope
 from broker.runtime import queries
 
 router = routing.router("Sources and masters")
@@ -26,6 +27,17 @@ class Sources(TypedDict):
 
 class Masters(TypedDict):
     masters: list[masters.MasterView]
+
+
+class Caller(TypedDict):
+    name: str
+    scope: Scope
+
+
+@router.get("/whoami", response_model=Caller)
+async def describe_caller(who: Reader, _: NoFilters) -> Response:
+    """The name and the scope of the token that asks."""
+    return Json({"name": who.name, "scope": who.scope})
 
 
 @router.get("/sources", response_model=Sources)

@@ -1,6 +1,7 @@
 """A Salt engine that keeps a master's accepted keys in step with the bootstrap broker.
 
-Save it as bootstrap_broker.py in one of the master's `engines_dirs`, and configure:
+`broker salt install` sets it up. By hand, save it as bootstrap_broker.py in one of the master's
+`engines_dirs`, and configure:
 
     engines:
       - bootstrap_broker:

@@ -46,6 +46,8 @@ def send(
             detail = str(json.loads(answer)["detail"])
         if response.status < 400:
             detail = "Redirects are not followed. Set url to the final address."
+        if response.getheader("X-Goog-IAP-Generated-Response"):
+            detail = f"To pass Identity-Aware Proxy, check iap_client_id. {detail}"
         kind = Outage if response.status == 410 or response.status >= 500 else Problem
         raise kind(f"{host}{path} answered {response.status}: {detail[:300]!r}")
     return answer
@@ -54,16 +56,15 @@ def send(
 class Broker:
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.credentials: tuple[str, ssl.SSLContext | None, float] | None = None
+        self.credentials: tuple[Json, ssl.SSLContext | None, float] | None = None
 
     def call(self, method: str, path: str, body: Json | None = None, **query: Any) -> Any:
         credentials = self.credentials
         if not credentials or credentials[2] < time.monotonic():
             # A Google ID token lasts an hour, but may come from a cache near its end.
-            credentials = self.credentials = self.token(), self.tls(), time.monotonic() + 120
-        token, tls, _ = credentials
+            credentials = self.credentials = self.headers(), self.tls(), time.monotonic() + 120
+        headers, tls, _ = credentials
         url = f"{self.options.url.rstrip('/')}/v1/{path}?{urlencode(query, doseq=True)}"
-        headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
         try:
             answer = send(method, url, headers, json.dumps(body) if body else None, tls)
             return json.loads(answer or "null")
@@ -73,20 +74,29 @@ class Broker:
         except ValueError as error:
             raise Problem(f"{self.options.url} is no broker: {error}. Check url.") from error
 
-    def token(self) -> str:
-        if self.options.audience:
+    def headers(self) -> Json:
+        options, headers = self.options, {"Content-Type": "application/json"}
+        headers["Authorization"] = self.bearer(options.audience, "token_file")
+        # Identity-Aware Proxy takes this one, and leaves the other to the broker.
+        if options.iap_client_id or options.iap_token_file:
+            headers["Proxy-Authorization"] = self.bearer(options.iap_client_id, "iap_token_file")
+        return headers
+
+    def bearer(self, audience: str, file_option: str) -> str:
+        """This VM's Google ID token for `audience`, or else the token in a file."""
+        if audience:
             host = os.environ.get("GCE_METADATA_HOST") or "metadata.google.internal"
-            query = urlencode({"audience": self.options.audience, "format": "full"})
+            query = urlencode({"audience": audience, "format": "full"})
             url = f"http://{host}/computeMetadata/v1/instance/service-accounts/default/identity"
             token = send("GET", f"{url}?{query}", {"Metadata-Flavor": "Google"}).decode().strip()
         else:
-            token = self.file("token_file")
+            token = self.file(file_option)
         if not re.fullmatch(r"[!-~]+", token):
             raise Problem(
-                "the token must be one word of plain text. "
-                "Save the output of `broker token create NAME --scope salt` as token_file."
+                f"the token must be one word of plain text. Check {file_option}; "
+                "`broker token create NAME --scope salt` prints a token for the broker."
             )
-        return token
+        return f"Bearer {token}"
 
     def tls(self) -> ssl.SSLContext | None:
         if not self.options.ca_file:

@@ -211,8 +211,19 @@ def apply(opts: Json, records: list[Json], minion_ids: Iterable[str] = ()) -> di
     return Master(Salt(opts)).apply(records, minion_ids)
 
 
+def check(opts: Json, config: Json) -> str | None:
+    """For the installer: raise what would stop the engine, or give the master's fingerprint."""
+    options = options_for(opts, config)
+    key_folder(opts)
+    Broker(options).call("GET", "keys", source=options.sources, limit=1)
+    return fingerprint(own_key) if (own_key := Salt(opts).own_key()) else None
+
+
+def options_for(opts: Json, config: Json) -> Options:
+    return Options.of({"name": opts["id"].removesuffix("_master"), **config})
+
+
 def start(**config: Any) -> NoReturn:
     """Salt's entry point. It never returns, since Salt would only start it again."""
     opts = dict(__opts__)  # noqa: F821
-    config = {"name": opts["id"].removesuffix("_master"), **config}
-    forever(lambda: Engine(Salt(opts), Options.of(config)).run())
+    forever(lambda: Engine(Salt(opts), options_for(opts, config)).run())

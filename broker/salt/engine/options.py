@@ -14,6 +14,8 @@ class Options(NamedTuple):
     url: str = ""
     token_file: str = ""
     audience: str = ""
+    iap_client_id: str = ""
+    iap_token_file: str = ""
     ca_file: str = ""
     sources: Sequence[str] = ()
     name: str = ""
