@@ -55,7 +55,7 @@ def test_nothing_short_of_deletion_revokes_a_key(broker, boot, cloud):
     vm = cloud.rename(vm, "renamed")
     cloud.relabel(vm, {})
     eventually(lambda: broker.instance(vm)["flags"] == ["left_source"])
-    assert broker.keys(vm) == [{**key, "name": "renamed"}]
+    assert broker.keys(vm) == [{**key, "name": "renamed", "current_labels": {}}]
 
     cloud.delete(vm)
     assert broker.await_key(vm, "revoked")["revoked_because"] == "gone"
