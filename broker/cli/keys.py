@@ -154,8 +154,8 @@ def _add_command(verb: str, action: Action, taken: str, purpose: str) -> None:
             _report(order, client.post(path, fingerprint=key["fingerprint"], note=note))
         else:
             open_to = [key for key in found if _is_open_to(action, key)]
-            if action is Action.APPROVE and not open_to:
-                open_to = [key for key in found if _has_newer_facts(client, key)]
+            if action is Action.APPROVE:
+                open_to = _approvable(client, found, open_to)
             key = _the_key(subject, verb, open_to)
             _act_on_one(client, order._replace(waive=WAIVED_BY_DEFAULT), key)
 
@@ -200,6 +200,20 @@ def _is_open_to(action: Action, key: Record) -> bool:
             return True
         case Action.UNBAN:
             return Reason.BANNED in key["reasons"]
+
+
+def _approvable(client: Client, found: list[Record], open_to: list[Record]) -> list[Record]:
+    """Any process may have published an unproven key, so a VM's name never stands for one."""
+    sound = [key for key in open_to if Reason.UNPROVEN not in key["reasons"]]
+    sound = sound or [key for key in found if _has_newer_facts(client, key)]
+    if open_to and not sound:
+        vm = naming.address(open_to[0])
+        message = (
+            f"The held key of {vm} is unproven, so it may be anybody's. See `broker why {vm}`. "
+            "To approve it all the same, give both the VM and --fingerprint."
+        )
+        raise Failure(Exit.REFUSED, message)
+    return sound
 
 
 def _has_newer_facts(client: Client, key: Record) -> bool:

@@ -26,9 +26,10 @@ class Finding(NamedTuple):
     confirmed: bool = True
 
 
-def relevance(key: Key) -> tuple[bool, bool, bool, datetime]:
+def relevance(key: Key) -> tuple[bool, bool, bool, bool, datetime]:
     """Of a VM's keys, the greatest is the one that explains why none is approved."""
-    return key.state is KeyState.HELD, not key.superseded, key.pinned, key.first_seen_at
+    is_roots = key.proven and not key.superseded  # no other process can hide that one
+    return is_roots, key.state is KeyState.HELD, not key.superseded, key.pinned, key.first_seen_at
 
 
 class Advice:

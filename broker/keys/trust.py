@@ -75,7 +75,9 @@ def _was_turned_away(case: Case) -> bool:
     """Whether an operator has rejected or banned one of the VM's keys, and approved none since."""
     approvals = (key.approved_at for key in case.keys if key.approved_by and key.approved_at)
     let_in_at = max(approvals, default=NEVER)
-    return any(
+    # The ban may have been made on another VM, such as the one whose disk this one has.
+    bans = (_standing_ban(case, key) for key in case.keys if key.pinned)
+    return any(bans) or any(
         key.decided_by
         and key.decided_at > let_in_at
         and key.revoked_because is not Revocation.REPLACED

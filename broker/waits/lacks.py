@@ -9,7 +9,7 @@ from sqlalchemy import select
 from broker.instances import advice, fixes
 from broker.keys.reasons import Reason, explain_reasons, is_temporary
 from broker.minions.diagnosis import highstate_failure
-from broker.model import STATUS_ATTRIBUTE, STOPPED, Flag, KeyState, has_failed, is_ready
+from broker.model import RUNNING, STATUS_ATTRIBUTE, STOPPED, Flag, KeyState, has_failed, is_ready
 from broker.runtime import queries
 from broker.store.tables import Instance, Key
 from broker.store.transaction import Snapshot
@@ -18,7 +18,7 @@ from broker.waits.request import WaitRequest
 
 _KEYS = select(
     Key.ref, Key.state, Key.reasons, Key.pinned, Key.superseded, Key.first_seen_at, Key.installed
-)
+).add_columns(Key.proven)
 _WITHHELD = {
     Flag.OVERSIZED: "its attributes are too many, too large or not text, "
     "so only its key and status are stored.",
@@ -65,6 +65,8 @@ def _explain(db: Snapshot, request: WaitRequest, vm: Member, keys: Sequence[Key]
         return _stopped(request, vm)
     if keys and not approved:
         return _key_held(vm, max(keys, key=advice.relevance))
+    if request.target.means_working and vm.status != RUNNING and (approved or script_done):
+        return Lack(vm, "not_running", f"It is {vm.status}.")
     if approved and (script_done or request.target.needs_key):
         return _on_masters(vm, approved)
     if vm.read_fault:

@@ -184,3 +184,12 @@ def test_an_answer_to_an_outdated_question_changes_nothing(broker, minion):
         asking.type("y\n")
         assert asking.process.wait(30) == Exit.REFUSED
     assert states(broker) == {"web-1": "approved"}
+
+
+def test_a_vms_name_never_stands_for_an_unproven_key(cli, broker, boot):
+    vm = boot("web-1", metadata={"bootstrap-proof": "serial"}, attributes={KEY: new_key()})
+    forged = broker.await_key(vm, "held")
+    assert "unproven" in cli("keys", "approve", "web-1", "--yes").error(Exit.REFUSED)
+    assert states(broker) == {"web-1": "held"}
+    cli("keys", "approve", "web-1", "--fingerprint", forged["fingerprint"]).ok()
+    assert states(broker) == {"web-1": "approved"}

@@ -158,3 +158,12 @@ def test_bad_input_gets_a_page_that_says_what_is_wrong(broker, visit):
         assert (answer.status_code, answer.headers["content-type"][:9]) == (status, "text/html")
         assert said in text_of(answer)
     assert 'value="two words"' in client.post("/tokens", data={"name": "two words"}).text
+
+
+def test_approving_many_keys_skips_the_unproven_ones(broker, boot, visit):
+    forged = boot("forged", metadata={"bootstrap-proof": "serial"}, attributes={KEY: new_key()})
+    late = boot("late", age_seconds=86_400, attributes={KEY: new_key()})
+    keys = [f"{ref_of(vm)}/{broker.await_key(vm, 'held')['fingerprint']}" for vm in (forged, late)]
+    client = visit(broker, broker.token)
+    assert "Not waived: unproven" in client.post("/review/approve", data={"key": keys}).text
+    assert "Approve 1 key?" in client.post("/review/approve", data={"key": keys[0]}).text

@@ -123,3 +123,26 @@ def test_without_a_demand_the_port_is_never_read(broker, boot, cloud, vouch):
     vouch(vm)
     assert broker.await_key(vm, "held")["reasons"] == ["key_changed"]
     assert cloud.calls(method="getSerialPortOutput") == []
+
+
+def test_a_forged_key_hides_no_revocation(broker, boot, cloud, vouch):
+    vm = boot(metadata=PROOF)
+    vouch(vm)
+    broker.act(vm, "reject", broker.await_key(vm, "approved")["fingerprint"]).raise_for_status()
+    cloud.publish(vm, KEY, new_key())
+    broker.await_key(vm, "held")
+    answer = broker.wait("key", vm)
+    assert answer.status_code == 424 and "Its key is revoked" in answer.text
+
+
+def test_a_successor_cannot_rotate_a_banned_key_away(broker, boot, cloud, vouch):
+    vm = boot(metadata=PROOF)
+    banned = vouch(vm)
+    broker.act(vm, "ban", broker.await_key(vm, "approved")["fingerprint"]).raise_for_status()
+    successor = cloud.recreate(vm)
+    cloud.write_serial(successor, minion_key_line(successor, banned))
+    cloud.publish(successor, KEY, banned)
+    broker.await_key(successor, "held")
+    fresh = vouch(successor)
+    [key] = eventually(lambda: [k for k in broker.keys(successor) if k["public_key"] == fresh])
+    assert (key["state"], key["reasons"]) == ("held", ["key_changed"])

@@ -59,3 +59,5 @@ def test_only_running_members_work_and_an_answer_can_have_their_facts(broker, bo
         [member] = broker.wait(what, count=1, include="facts").json()["instances"]
         assert (facts | spec).items() <= member.items()
     assert len(broker.wait("key", count=2).json()["instances"]) == 2
+    cloud.set_status(vms[0], "REPAIRING")
+    eventually(lambda: "a: It is REPAIRING." in broker.wait("ready", count=1, timeout=0).text)

@@ -11,7 +11,7 @@ from broker.dashboard.templating import counted
 from broker.errors import Problem
 from broker.keys import actions, previews
 from broker.keys.actions import KeyAddress
-from broker.keys.reasons import WAIVED_BY_DEFAULT, Refusal
+from broker.keys.reasons import WAIVED_BY_DEFAULT, Reason, Refusal
 from broker.model import Action
 from broker.runtime import queries
 from broker.ssh import hosts
@@ -93,4 +93,6 @@ async def _batch(page: pages.PageRequest, decision: Decision) -> actions.Batch:
         KeyAddress.model_validate(key, extra="ignore")
         for key in await page.runtime.read(incident.approved_keys, page.who, decision)
     ]
-    return actions.Batch(keys=keys, waive=WAIVED_BY_DEFAULT, note=decision.note.strip() or None)
+    # "Select all" must not sweep in a key that any process may have published.
+    waive = WAIVED_BY_DEFAULT - {Reason.UNPROVEN} if len(keys) > 1 else WAIVED_BY_DEFAULT
+    return actions.Batch(keys=keys, waive=waive, note=decision.note.strip() or None)
