@@ -36,18 +36,20 @@ class UpgradedBroker(broker.BrokerProcess):
         self.code, self.folder, self.token = code, log.parent, ""
         super().__init__(log, **settings)
 
-    def spawn(self, *arguments, **options):
+    def spawn(self, *arguments, token=None, **options):
         variables = {
             f"BROKER_{name.upper()}": value if isinstance(value, str) else json.dumps(value)
             for name, value in self.settings.items()
         }
         variables |= {"PYTHONPATH": str(self.code), "GCE_METADATA_HOST": "127.0.0.1:9"}
-        variables |= {"BROKER_URL": self.url, "BROKER_TOKEN": self.token}
+        variables |= {"BROKER_URL": self.url, "BROKER_TOKEN": token or self.token}
         command = [sys.executable, broker.COMMAND, *arguments]
         return subprocess.Popen(command, env=variables, cwd=self.folder, text=True, **options)
 
-    def command(self, *arguments):
-        process = self.spawn(*arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    def command(self, *arguments, token=None):
+        process = self.spawn(
+            *arguments, token=token, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        )
         output, errors = process.communicate()
         assert process.returncode == 0, output + errors
         return output

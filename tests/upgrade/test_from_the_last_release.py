@@ -12,7 +12,7 @@ from broker.store.tables import metadata
 from tests.salt.sites import id_of
 from tests.support.broker import PROJECT, STATUS, ZONE, on_both_databases
 from tests.support.guest import Guest
-from tests.support.salt import Master, eventually, minion_settings
+from tests.support.salt import Master, eventually, minion_settings, write_config
 from tests.support.ssh import await_host_keys
 from tests.support.terraform import Terraform
 
@@ -90,8 +90,11 @@ def test_the_broker_keeps_every_key_event_token_and_delivery(site, released):
         assert compare_metadata(MigrationContext.configure(db.session.connection()), metadata) == []
     assert site.decisions() == decisions
     assert site.stages() == stages
+    assert broker.keys(site.vms["waived"])[0]["facts"]["labels"] == {"salt": "minion"}
     assert broker.events()[: len(events)] == events
-    assert {event["type"] for event in broker.events()[len(events) :]} == {"host_keys.pinned"}
+    since = broker.events()[len(events) :]
+    kinds = {(event["type"], *(event["data"].get("changed") or ())) for event in since}
+    assert kinds == {("host_keys.pinned",), ("instance.updated", "external_ip")}
     assert broker.get("/v1/masters")["masters"][0]["conflicts"] == [conflict]
     assert [t["name"] for t in broker.get("/v1/tokens")["tokens"]] == [t["name"] for t in tokens]
     assert broker.client(site.salt_token).get("/v1/keys").status_code == 200
@@ -113,9 +116,13 @@ def test_the_broker_keeps_every_key_event_token_and_delivery(site, released):
 @pytest.mark.timeout(600)
 def test_minions_and_terraform_go_on_working_after_each_step(site, released, cloud, tmp_path):
     broker = site.broker
-    master = site.enter_context(Master("3008", {"url": broker.url, "token": site.salt_token}))
-    engine = master.config / "engines/bootstrap_broker.py"
-    engine.write_text(broker.command("salt", "engine"))
+    options = {"url": broker.url, "token": site.salt_token, "name": "salt-1"}
+    master = site.enter_context(Master("3008", options))
+    (master.config / "engines/bootstrap_broker.py").write_text(broker.command("salt", "engine"))
+    # Where that release's manual put them.
+    engines = {name: master.settings.pop(name) for name in ("engines", "engines_dirs")}
+    write_config(master.config / "master.d/broker.conf", engines)
+    write_config(master.config / "master", master.settings)
     master.start()
 
     (folder := tmp_path / "terraform").mkdir()
@@ -152,7 +159,7 @@ def test_minions_and_terraform_go_on_working_after_each_step(site, released, clo
         answer(web, other)
         assert (site.decisions(), site.stages(), accepted()) == before
         [report] = broker.get("/v1/masters")["masters"]
-        assert (report["conflicts"], report["problem"]) == ([], None)
+        assert (report["name"], report["conflicts"], report["problem"]) == ("salt-1", [], None)
         site.check_webhook()
 
     web = cloud.get(PROJECT, ZONE, "web-1")
@@ -167,7 +174,8 @@ def test_minions_and_terraform_go_on_working_after_each_step(site, released, clo
         nothing_is_lost()
         assert terraform.changes() == {}
 
-        engine.write_text(broker.command("salt", "engine"))
+        where = ["--config-dir", master.config, "--python", master.bin / "python"]
+        broker.command("salt", "install", *where, token=site.salt_token)
         master.stop()
         master.start()
         eventually(lambda: not broker.get("/v1/masters")["masters"][0]["outdated"])
@@ -184,6 +192,9 @@ def test_minions_and_terraform_go_on_working_after_each_step(site, released, clo
     assert cloud.attributes(web)[STATUS] == "ready"
     eventually(lambda: broker.keys(web)[0]["proven"] and broker.instance(web)["joined_at"])
     nothing_is_lost()
+
+    pillars = master.job([id_of(web)], "pillar.items", "unmask=True", timeout=60)
+    assert pillars[id_of(web)]["bootstrap"]["labels"]["role"] == "web"
 
     new = another_vm("web-3")
     new_minion(new)
