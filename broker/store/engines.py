@@ -41,6 +41,7 @@ class Backend:
         self.engine = create_engine(
             url,
             pool_size=READERS + 4,
+            pool_use_lifo=True,  # each connection has a cache of its own, so use few, and warm ones
             hide_parameters=True,
             json_serializer=lambda value: orjson.dumps(value).decode(),
             json_deserializer=orjson.loads,
