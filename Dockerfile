@@ -1,4 +1,4 @@
-FROM python:3.11-slim AS build
+FROM python:3.14-slim AS build
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md ./
 COPY broker broker
@@ -8,7 +8,7 @@ COPY terraform/modules/guest/guest.sh terraform/modules/guest/
 RUN python -m venv /opt/broker \
     && /opt/broker/bin/pip install --no-cache-dir --constraint constraints.txt .
 
-FROM python:3.11-slim
+FROM python:3.14-slim
 RUN useradd --uid 10001 --user-group --home-dir /var/lib/broker --shell /usr/sbin/nologin broker \
     && install -d -m 0700 -o broker -g broker /var/lib/broker
 COPY --from=build /opt/broker /opt/broker

@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# orjson has no build for a later Python yet.
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 # Many tests mostly wait for a server, so more run at once than there are cores.
 PYTEST := $(BIN)/pytest -n 4 --dist loadfile

@@ -13,7 +13,7 @@ class Connection:
         self._port = port
         self._headers = f" HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {token}\r\n\r\n"
 
-    async def __aenter__(self) -> "Connection":
+    async def __aenter__(self) -> Connection:
         self._reader, self._writer = await asyncio.open_connection("127.0.0.1", self._port)
         return self
 

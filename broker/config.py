@@ -258,7 +258,7 @@ class Settings(BaseSettings):
     def projects(self) -> list[str]:
         return list(dict.fromkeys(source.project for source in self.sources))
 
-    def differences(self, other: "Settings") -> list[str]:
+    def differences(self, other: Settings) -> list[str]:
         return [name for name, value in self if value != getattr(other, name)]
 
     def source(self, name: str) -> Source | None:

@@ -29,7 +29,7 @@ class Scope(StrEnum):
     APPROVE = "approve"
     ADMIN = "admin"
 
-    def includes(self, other: "Scope") -> bool:
+    def includes(self, other: Scope) -> bool:
         order = list(Scope)
         return order.index(self) >= order.index(other)
 

@@ -53,7 +53,7 @@ def _usable_der(pem: str) -> bytes | None:
         return None
     try:
         key = serialization.load_pem_public_key(pem.encode())
-    except (ValueError, UnsupportedAlgorithm):
+    except ValueError, UnsupportedAlgorithm:
         return None
     strong_rsa = isinstance(key, rsa.RSAPublicKey) and key.key_size >= MIN_RSA_BITS
     if not strong_rsa and not isinstance(key, _OTHER_SALT_KEY_TYPES):

@@ -10,9 +10,13 @@ fail() {
 }
 [ "$(id -u)" = 0 ] || fail "Run this as root."
 # Not the first on root's PATH, which may lie in a home folder that the service can't read.
-python=${PYTHON:-/usr/bin/python3}
-"$python" -c 'import ensurepip, tomllib' 2>/dev/null ||
-  fail "The broker needs Python 3.11 or later, with venv. Install python3-venv, or set PYTHON."
+version=$(cat .python-version)
+python=${PYTHON:-$(PATH=/usr/local/bin:/usr/bin && command -v "python$version" || :)}
+is_new_enough() {
+  "$1" -c "import ensurepip, sys; sys.exit(sys.version_info < (${version%.*}, ${version#*.}))" 2>/dev/null
+}
+is_new_enough "$python" ||
+  fail "The broker needs Python $version, with venv. Install it, or give its path in PYTHON."
 
 id broker >/dev/null 2>&1 ||
   useradd --system --user-group --home-dir /var/lib/broker --shell /usr/sbin/nologin broker
@@ -26,7 +30,9 @@ if systemctl --quiet is-active broker; then
   systemctl start broker-backup
 fi
 
-[ -e /opt/broker/bin/pip ] || "$python" -m venv /opt/broker
+if ! [ -e /opt/broker/bin/pip ] || ! is_new_enough /opt/broker/bin/python; then
+  "$python" -m venv --clear /opt/broker
+fi
 /opt/broker/bin/pip install --quiet --constraint constraints.txt .
 ln -sf /opt/broker/bin/broker /usr/local/bin/broker
 systemctl try-restart broker

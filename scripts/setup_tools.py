@@ -23,14 +23,16 @@ import setup_debian
 
 from tests.support.tools import BIN, HOME
 
-Installer = Callable[[Path, list[str]], None]
+type Installer = Callable[[Path, list[str]], None]
+PYTHON = Path(".python-version").read_text().strip()
 
 
-def conda(prefix: Path, specs: list[str]) -> None:
+def conda(prefix: Path, specs: list[str], seen_as: str | None = None) -> None:
     async def solve_and_install() -> None:
         machine = rattler.VirtualPackage.detect()
         records = await rattler.solve(["conda-forge"], specs, virtual_packages=machine)
-        await rattler.install(records, prefix, cache_dir=HOME / "downloads", show_progress=False)
+        options = {"cache_dir": HOME / "downloads", "alternative_target_prefix": seen_as}
+        await rattler.install(records, prefix, show_progress=False, **options)
 
     asyncio.run(solve_and_install())
 
@@ -141,19 +143,21 @@ def chromium(root: Path, packages: list[str]) -> None:
     expose("chromium", program, LD_LIBRARY_PATH=libraries(root), FONTCONFIG_FILE=fonts)
 
 
-def disk_image(root: Path, packages: list[str]) -> None:
+def disk_image(root: Path, specs: list[str]) -> None:
     """A small system of this machine's own distribution, for the boot tests to start."""
+    python, *packages = specs
     release = platform.freedesktop_os_release()["VERSION_CODENAME"]
     options = ["--quiet", "--variant=apt", f"--include={','.join(packages)}"]
     subprocess.run([BIN / "mmdebstrap", *options, release, root], check=True)
     for key in root.glob("etc/ssh/ssh_host_*"):  # each VM makes its own
         key.unlink()
+    conda(root / "opt/python", [python], seen_as="/opt/python")  # the distribution's may be too old
+    (root / f"usr/local/bin/python{PYTHON}").symlink_to(f"/opt/python/bin/python{PYTHON}")
 
 
 def wheels(folder: Path, requirements: list[str]) -> None:
     """What pip needs to install the broker in that system, with no network."""
-    version = (HOME / "disk-image/usr/bin/python3").readlink().name.removeprefix("python")
-    options = ["-qq", f"--python-version={version}", "--only-binary=:all:", f"--dest={folder}"]
+    options = ["-qq", f"--python-version={PYTHON}", "--only-binary=:all:", f"--dest={folder}"]
     pip = [sys.executable, "-m", "pip", "download", *options, "--constraint=constraints.txt"]
     subprocess.run([*pip, *requirements[:-1]], check=True)
 
@@ -204,6 +208,7 @@ FOR_BOOTS: dict[str, tuple[Installer, list[str]]] = {
     "disk-image": (
         disk_image,
         [
+            f"python={PYTHON}",
             "systemd-sysv",
             "dbus",
             "curl",

@@ -7,6 +7,7 @@ import hashlib
 import importlib.util
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import venv
 from pathlib import Path
@@ -21,7 +22,7 @@ CONSTRAINTS = PROJECT / "constraints.txt"
 
 def create() -> None:
     has_pip = importlib.util.find_spec("ensurepip") is not None
-    venv.create(VENV, symlinks=True, with_pip=has_pip)
+    venv.create(VENV, clear=True, symlinks=True, with_pip=has_pip)
     if not has_pip:  # Debian and Ubuntu ship it apart from Python
         with tempfile.TemporaryDirectory() as scratch:
             setup_debian.unpack(["python3-pip-whl"], Path(scratch), with_dependencies=False)
@@ -36,7 +37,7 @@ def install(extra: str) -> None:
     if any(stamp.read_text() == digest for stamp in VENV.glob(f"installed-{extra}*")):
         return
     print("Installing the Python packages into .venv", flush=True)
-    if not (VENV / "bin" / "pip").exists():
+    if not any(VENV.glob(f"lib/python{sysconfig.get_python_version()}/site-packages/pip")):
         create()
     target = f"{PROJECT}[{extra}]" if extra else PROJECT
     pip = [PYTHON, "-m", "pip", "--disable-pip-version-check"]
@@ -45,8 +46,8 @@ def install(extra: str) -> None:
 
 
 if __name__ == "__main__":
-    if sys.version_info < (3, 11):  # noqa: UP036
-        sys.exit("The broker needs Python 3.11 or later. Name one: make PYTHON=python3.11 ...")
+    if sys.version_info < (3, 14):  # noqa: UP036
+        sys.exit("The broker needs Python 3.14. Name it: make PYTHON=/path/to/python3.14 ...")
     try:
         install("".join(sys.argv[1:]))
     except subprocess.CalledProcessError:

@@ -61,7 +61,7 @@ class Record:
     latest: Key | None = None
     pinned: Key | None = None
     pinned_after: float | None = 0
-    approved: "Approval | None" = None
+    approved: Approval | None = None
     refused: set[str] = field(default_factory=set)
     demands_proof: bool = False
     proven: set[Key] = field(default_factory=set)

@@ -45,7 +45,7 @@ class Connections:
         files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._most = min(MAX_CONNECTIONS, files * 3 // 4)
 
-    def admit(self, connection: "Connection") -> None:
+    def admit(self, connection: Connection) -> None:
         strangers = self._by_caller[STRANGER]
         if len(strangers) >= MAX_STRANGERS:
             # One whose request is in hand may be about to show a good token.
@@ -57,13 +57,13 @@ class Connections:
         strangers[connection] = None
         self._count += 1
 
-    def move(self, connection: "Connection", caller: str) -> None:
+    def move(self, connection: Connection, caller: str) -> None:
         if connection in self._by_caller[connection.caller]:
             del self._by_caller[connection.caller][connection]
             self._by_caller[caller][connection] = None
         connection.caller = caller
 
-    def forget(self, connection: "Connection") -> None:
+    def forget(self, connection: Connection) -> None:
         if connection in self._by_caller[connection.caller]:
             del self._by_caller[connection.caller][connection]
             self._count -= 1
@@ -132,7 +132,7 @@ class Connection(HttpToolsProtocol):
         if self._stall:
             self._stall.cancel()
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         # In pieces, since the parser keeps an unfinished header to itself, however long.
         for start in range(0, len(data), _PARSED_AT_ONCE):
             if not self._is_listening:

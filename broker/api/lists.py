@@ -7,7 +7,7 @@ every HTTP client reports as an error.
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import orjson
 import structlog
@@ -21,9 +21,8 @@ from broker.model import Principal
 from broker.runtime import queries
 from broker.store.transaction import Snapshot
 
-Position = TypeVar("Position")
 # Gives the part at a position, and the position of the next, or None after the last.
-Render = Callable[[Snapshot, Position], tuple[bytes, Position | None]]
+type Render[Position] = Callable[[Snapshot, Position], tuple[bytes, Position | None]]
 
 ITEMS_AT_ONCE = 1000
 
@@ -38,7 +37,7 @@ async def answer(
     return await stream(request, render, _Place(wanted.cursor, 0), "application/json")
 
 
-async def stream(
+async def stream[Position](
     request: Request, render: Render[Position], start: Position, media_type: str
 ) -> Response:
     read = partial(request.app.state.runtime.read, render)
@@ -48,7 +47,7 @@ async def stream(
     return _InParts(request, read, part, following, media_type)
 
 
-class _InParts(Response, Generic[Position]):
+class _InParts[Position](Response):
     def __init__(
         self,
         request: Request,

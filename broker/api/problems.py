@@ -1,14 +1,13 @@
 """Every error leaves as an RFC 9457 problem document, with a stable `code`."""
 
 from http import HTTPStatus
-from typing import Annotated, Any
+from typing import Annotated, Any, TypedDict
 
 import orjson
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import Field, TypeAdapter
 from starlette.exceptions import HTTPException
-from typing_extensions import TypedDict
 
 from broker.errors import Problem
 from broker.keys.reasons import Refusal

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import orjson
 from fastapi import APIRouter, Depends, Query, Request, Response
@@ -12,8 +12,6 @@ from broker.errors import Problem
 from broker.instances.listing import Address
 from broker.runtime import queries
 from broker.runtime.runtime import Runtime
-
-T = TypeVar("T")
 
 
 class Json(Response):
@@ -39,7 +37,7 @@ def router(tag: str) -> APIRouter:
     return APIRouter(prefix="/v1", tags=[tag], responses=responses, route_class=auth.Route)
 
 
-async def hold(request: Request, waiting: Coroutine[Any, Any, T]) -> T:
+async def hold[T](request: Request, waiting: Coroutine[Any, Any, T]) -> T:
     """Wait no longer than the caller stays, and answer only if its token is still good."""
 
     async def hang_up() -> None:

@@ -79,7 +79,7 @@ class Visit:
         turns.caller.set(STRANGER)
 
     @staticmethod
-    def of(request: Request) -> "Visit":
+    def of(request: Request) -> Visit:
         visit: Visit = request.scope["state"]["visit"]
         return visit
 

@@ -68,7 +68,7 @@ class _Issuer:
             claims: dict[str, Any] = jwt.decode(  # type: ignore[no-untyped-call]
                 token, certs, audience=self._audience, clock_skew_in_seconds=CLOCK_SKEW_SECONDS
             )
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             # The library's own message can quote the token.
             raise _refused(f"it is expired, not for {self._audience}, or not Google's") from None
         if claims.get("iss") not in self._names:
@@ -90,7 +90,7 @@ class _Issuer:
         try:
             use_proxy = self._certs_url.startswith("https:")
             return dict(httpx.get(self._certs_url, trust_env=use_proxy).raise_for_status().json())
-        except (httpx.HTTPError, ValueError):
+        except httpx.HTTPError, ValueError:
             return {}
 
 

@@ -4,11 +4,10 @@ import hashlib
 import secrets
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Annotated
+from typing import Annotated, TypedDict
 
 from pydantic import ConfigDict, Field
 from sqlalchemy import select
-from typing_extensions import TypedDict
 
 from broker.errors import Problem
 from broker.events import admin

@@ -7,7 +7,7 @@ text from Compute, so the report can be shared.
 import asyncio
 from collections.abc import Awaitable
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import requests
 
@@ -18,8 +18,6 @@ from broker.instances.facts import Facts
 from broker.model import RUNNING
 from broker.pollers.compute import CALL_SECONDS, Compute, ComputeError, NoSuchInstance, Oversized
 from broker.pollers.replies import Page
-
-T = TypeVar("T")
 
 ABSENT = "broker-doctor-absent"
 VMS_TRIED = 3
@@ -98,7 +96,7 @@ class _Trial:
     def _keep(self, reply: requests.Response, **_: object) -> None:
         self._reply, _body = reply, reply.content  # read now, or the adapter would use it up
 
-    async def _attempt(self, behaviour: str, call: Awaitable[T]) -> T | None:
+    async def _attempt[T](self, behaviour: str, call: Awaitable[T]) -> T | None:
         try:
             result = await call
         except ComputeError as error:

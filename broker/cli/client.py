@@ -103,7 +103,7 @@ class Client:
             if status < 300:
                 return document
             problem = Problem(status, document.pop("code"), document.pop("detail"))
-        except (ValueError, TypeError, KeyError):
+        except ValueError, TypeError, KeyError:
             what = f"answered {status}, but not as the broker does"
             raise self._no_broker(
                 what, _PASS_PROXY if status in (302, 401, 403) else _CHECK
@@ -216,7 +216,7 @@ def _tls() -> ssl.SSLContext:
     try:
         # Python refuses non-ASCII text here, even in comments that OpenSSL would skip.
         context.load_verify_locations(cadata=re.sub(r"[^\n -~]", "", _file("BROKER_CA_FILE")))
-    except (ssl.SSLError, ValueError):
+    except ssl.SSLError, ValueError:
         raise Failure(Exit.USAGE, "BROKER_CA_FILE must hold a certificate in PEM form.") from None
     return context
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from broker.store.database import Database
 
 
-def missing_file(settings: "Settings") -> Path | None:
+def missing_file(settings: Settings) -> Path | None:
     """The SQLite file that opening the database would create."""
     scheme, _, path = settings.database.get_secret_value().strip().partition(":///")
     file = Path(path.partition("?")[0]).absolute()
@@ -30,7 +30,7 @@ def is_named(config_file: Path | None) -> bool:
     return missing_file(config.load()) is None
 
 
-def opened(config_file: Path | None, *, create: bool = False) -> "Database":
+def opened(config_file: Path | None, *, create: bool = False) -> Database:
     """Without this check, a command run in the wrong folder would use a new, empty database."""
     from broker import config
     from broker.store.database import Database
@@ -111,7 +111,7 @@ def restored(config: Path | None) -> None:
     terminal.say(f"Marked {database.backend.name} as restored.")
 
 
-def _name_restored_tokens(database: "Database") -> None:
+def _name_restored_tokens(database: Database) -> None:
     from broker.store import restores
 
     with database.read() as snapshot:

@@ -132,7 +132,7 @@ def _free_port(host: str) -> int:
     return DEFAULT_PORT
 
 
-def _admit_visitor(settings: "Settings") -> tuple[str, str]:
+def _admit_visitor(settings: Settings) -> tuple[str, str]:
     from broker.auth import sessions, tokens
     from broker.store.database import Database
 
@@ -141,7 +141,7 @@ def _admit_visitor(settings: "Settings") -> tuple[str, str]:
         return token, sessions.one_time_link(tx, token)
 
 
-def _api(url: str, token: str) -> "httpx.Client":
+def _api(url: str, token: str) -> httpx.Client:
     import httpx
 
     headers = {"Authorization": f"Bearer {token}"}
@@ -178,7 +178,7 @@ def _joined(key: dict[str, Any]) -> dict[str, Any]:
     return {**minion, "joined_at": now.isoformat(), "highstates": [highstate]}
 
 
-def _greet(url: str, token: str, link: str, cloud: "Control") -> None:
+def _greet(url: str, token: str, link: str, cloud: Control) -> None:
     """Waits for the tour's VMs to publish, so that each command works as soon as it is shown."""
     import httpx
 

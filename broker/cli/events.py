@@ -32,7 +32,7 @@ def _moment(typed: str) -> str:
         if text[-1:].lower() in ("s", "m", "h", "d"):
             return (datetime.now(UTC) - timedelta(seconds=options.duration(text))).isoformat()
         return datetime.fromisoformat(text.upper()).isoformat()
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         raise ValueError(f"{typed!r} is not a time such as 2h, 30d or 2027-01-02T10:00.") from None
 
 

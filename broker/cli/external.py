@@ -86,7 +86,7 @@ def _pairs(text: bytes) -> tuple[tuple[str, object], ...]:
         raise _malformed("is over 1 MiB")
     try:
         pairs = json.loads(text, object_pairs_hook=tuple, parse_int=str, parse_float=str)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         pairs = None
     if not isinstance(pairs, tuple):
         raise _malformed(f"must be one JSON object, such as {_EXAMPLE}")

@@ -25,7 +25,7 @@ class Exit(IntEnum):
         return member
 
     @classmethod
-    def of(cls, problem: Problem) -> "Exit":
+    def of(cls, problem: Problem) -> Exit:
         match problem.status:
             case 400 | 413 | 422:
                 return cls.USAGE

@@ -66,7 +66,7 @@ def load_settings(
     labels: tuple[str, ...],
     accounts: tuple[str, ...],
     **given: object,
-) -> "Settings":
+) -> Settings:
     from broker import config
 
     if projects or labels or accounts:

@@ -92,7 +92,7 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[object]], empty: str = "
     if heads:
         cells.insert(0, [head.upper() for head in heads])
     *widths, _ = (max(map(len, column)) for column in zip(*cells, strict=True))
-    lines = ["  ".join(map(_paint, row, [*widths, 0])).rstrip() for row in cells]
+    lines = ["  ".join(map(_paint, row, [*widths, 0], strict=True)).rstrip() for row in cells]
     if heads:
         lines[0] = click.style(lines[0], bold=True)
     _write("\n".join(lines))

@@ -133,7 +133,7 @@ def _seconds_until(query: Record) -> float:
     try:
         until = datetime.fromisoformat(query["until"])
         return (until - datetime.now().astimezone()).total_seconds()
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         message = "until: expected a time with its zone, such as 2027-01-02T10:00:00Z."
         raise Failure(Exit.USAGE, message) from None
 

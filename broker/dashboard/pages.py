@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
 from http import HTTPStatus
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 from urllib.parse import quote, unquote, urlencode, urlsplit
 
 from fastapi import APIRouter, Depends, Form, Request, Response
@@ -21,8 +21,6 @@ from broker.model import Principal, Scope
 from broker.runtime import queries
 from broker.runtime.runtime import Runtime
 from broker.ssh import hosts
-
-M = TypeVar("M", bound=BaseModel)
 
 _TOAST_COOKIE = "broker_toast"
 # Sent by the script that keeps a page up to date.
@@ -44,7 +42,7 @@ class PageRequest:
         self.who = who
         self.runtime: Runtime = request.app.state.runtime
 
-    def filters(self, model: type[M]) -> M:
+    def filters[M: BaseModel](self, model: type[M]) -> M:
         """Parses the query string, ignoring parameters that a mail or chat program added."""
         query = self.request.query_params
         return parse(model, {name: query[name] for name in model.model_fields if name in query})
@@ -93,7 +91,7 @@ def local(path: str) -> str:
     return path if re.fullmatch(r"/(?![/\\])[!-~]*", path) else "/"
 
 
-def parse(model: type[M], typed: Mapping[str, object]) -> M:
+def parse[M: BaseModel](model: type[M], typed: Mapping[str, object]) -> M:
     """A field left blank counts as not given."""
     trimmed = {name: v.strip() if isinstance(v, str) else v for name, v in typed.items()}
     with refusing_malformed():

@@ -110,7 +110,7 @@ class DemoFleet:
             story = heapq.heappop(self._due)[2]
             try:
                 self._begin(story, next(story))
-            except (StopIteration, ControlError):  # a visitor may delete a VM between its steps
+            except StopIteration, ControlError:  # a visitor may delete a VM between its steps
                 continue
 
     def _populate(self) -> None:

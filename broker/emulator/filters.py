@@ -32,7 +32,7 @@ _FIELDS = re.compile(
 def parse(text: str, settings: Settings) -> Test:
     try:
         return _Parser(settings).parse(text.strip())
-    except (ValueError, IndexError, RecursionError, OverflowError, re.error):
+    except ValueError, IndexError, RecursionError, OverflowError, re.error:
         raise errors.invalid("filter", text, "Invalid list filter expression.") from None
 
 

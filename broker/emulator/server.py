@@ -99,9 +99,9 @@ class _Protocol(HttpToolsProtocol):
         super().on_message_begin()
         self.scope[ABORT] = self.transport.abort  # type: ignore[literal-required]
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         # As a client's HTTPS_PROXY, the emulator makes its calls to Google fail at once.
-        if self.cycle is None and data.startswith(b"CONNECT "):
+        if self.cycle is None and data[:8] == b"CONNECT ":
             self.transport.write(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n")
             self.transport.close()
         else:

@@ -2,11 +2,10 @@
 
 import time
 from datetime import UTC, datetime
-from typing import Annotated, Any, NamedTuple, NotRequired
+from typing import Annotated, Any, NamedTuple, NotRequired, TypedDict
 
 from pydantic import AfterValidator, Field
 from sqlalchemy import ColumnElement, and_, exists, or_, select
-from typing_extensions import TypedDict
 
 from broker.auth import visibility
 from broker.errors import Problem

@@ -1,11 +1,10 @@
 """Each endpoint's log of its latest attempts."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, TypedDict
 
 from pydantic import Field
 from sqlalchemy import delete, insert, select
-from typing_extensions import TypedDict
 
 from broker.hooks.sender import Outcome
 from broker.runtime import queries

@@ -106,7 +106,7 @@ class Sender:
             )
             try:
                 return await self._transport.handle_async_request(request)
-            except (httpx.ConnectError, httpx.ConnectTimeout):
+            except httpx.ConnectError, httpx.ConnectTimeout:
                 del self._targets[0]
                 if not self._targets:
                     raise
@@ -144,7 +144,7 @@ def _retry_after(reply: httpx.Response) -> float:
         return float(asked)
     try:
         when = parsedate_to_datetime(asked)
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         return 0
     return (when.replace(tzinfo=when.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
 

@@ -1,11 +1,10 @@
 """An endpoint as operators see it: what it gets, how far behind it is, and what is wrong."""
 
 from datetime import datetime, timedelta
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypedDict
 
 from pydantic import Field
 from sqlalchemy import func, select
-from typing_extensions import TypedDict
 
 from broker.events.types import EventType
 from broker.hooks import destinations, filters

@@ -4,11 +4,10 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypedDict
 
 from pydantic import Field
 from sqlalchemy import ColumnElement, Select, bindparam, func, select, true
-from typing_extensions import TypedDict
 
 from broker.errors import Problem
 from broker.instances import staleness, views
@@ -16,8 +15,6 @@ from broker.model import Flag, KeyState, Principal, Stage, instance_ref
 from broker.runtime import queries
 from broker.store.tables import Attribute, Instance, Key, Label
 from broker.store.transaction import Snapshot
-
-Query = TypeVar("Query", bound=Select[*tuple[Any, ...]])
 
 ORDER = (Instance.project, Instance.zone, Instance.name, Instance.instance_id)
 # At most so many matches are fetched by their refs, and sorted afterwards.
@@ -71,7 +68,7 @@ class InstanceFilter(queries.Request):
     stage: tuple[Stage, ...] = ()
     """Repeatable; any may match."""
 
-    def narrow(self, query: Query, who: Principal) -> Query:
+    def narrow[Query: Select[*tuple[Any, ...]]](self, query: Query, who: Principal) -> Query:
         """To the VMs that exist, match, and may be seen."""
         query = query.where(Instance.gone_at.is_(None), queries.seen_by(who, Instance.project))
         for field in ("project", "zone", "name", "group", "template", "source", "minion_id"):

@@ -1,11 +1,10 @@
 """Each source's health, freshness and calls spent."""
 
 from datetime import timedelta
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypedDict
 
 from pydantic import Field
 from sqlalchemy import Label, SQLColumnExpression, func, select
-from typing_extensions import TypedDict
 
 from broker.auth import visibility
 from broker.config import Source

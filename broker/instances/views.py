@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable
 from datetime import datetime
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, TypedDict, cast
 
 from pydantic import Field
-from typing_extensions import TypedDict
 
 from broker.instances import staleness
 from broker.model import Flag, Stage

@@ -1,10 +1,9 @@
 """Explains how far a VM has got: each link of its chain, and a command that fixes a broken one."""
 
-from typing import Annotated
+from typing import Annotated, TypedDict
 
 from pydantic import Field
 from sqlalchemy import ColumnElement, select
-from typing_extensions import TypedDict
 
 from broker.errors import Problem
 from broker.instances import absence, listing, sources, stages, views

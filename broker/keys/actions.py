@@ -1,11 +1,10 @@
 """Carries out an operator's actions: approve, reject, ban and unban, on one key or many."""
 
 from collections.abc import Collection, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, TypedDict
 
 from pydantic import Field
 from sqlalchemy import func, select
-from typing_extensions import TypedDict
 
 from broker.instances import listing
 from broker.keys import facts, rows, trust, views

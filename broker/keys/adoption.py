@@ -2,11 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Annotated
+from typing import Annotated, TypedDict
 
 from pydantic import Field
 from sqlalchemy import select
-from typing_extensions import TypedDict
 
 from broker import pem
 from broker.instances.listing import InstanceFilter

@@ -1,9 +1,8 @@
 """Sums up a series of decisions: how each key that they touched stood before, and stands after."""
 
-from typing import Annotated
+from typing import Annotated, TypedDict
 
 from pydantic import Field
-from typing_extensions import TypedDict
 
 from broker.instances.views import Identity
 from broker.keys.case import Key

@@ -1,10 +1,9 @@
 """The facts that an approval vouches for. Masters serve them as pillar, so they decide roles."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, TypedDict
 
 from pydantic import Field
-from typing_extensions import TypedDict
 
 NAMES = ("source", "service_account", "group", "labels")
 

@@ -1,11 +1,10 @@
 """Lists keys."""
 
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from pydantic import Field
 from sqlalchemy import or_, select
-from typing_extensions import TypedDict
 
 from broker.auth import visibility
 from broker.instances import listing

@@ -1,6 +1,6 @@
 """Stops and restarts a source's unattended approvals. Revocations and operators' actions go on."""
 
-from typing_extensions import TypedDict
+from typing import TypedDict
 
 from broker.auth import visibility
 from broker.events.types import EventType

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import Annotated
+from typing import Annotated, TypedDict
 
 from pydantic import Field
 from sqlalchemy import delete, func, insert, select
-from typing_extensions import TypedDict
 
 from broker.auth import visibility
 from broker.errors import Problem

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from broker.instances.facts import Facts
 from broker.instances.tracking import Tracked
@@ -17,8 +17,6 @@ from broker.pollers.health import Health
 from broker.pollers.replies import Page
 from broker.runtime.jobs import RENEW_SECONDS, HeldLease
 from broker.store.leases import ABANDONED_AT
-
-T = TypeVar("T")
 
 # In place of a zone, for listings, which have a quota of their own.
 LISTINGS = "*"
@@ -97,7 +95,7 @@ class Calls:
         active = {region: spent for region, spent in spending.items() if spent["by_minute"]}
         return {"spending": active, "recent": {r: self._budgets[r].recent() for r in active}}
 
-    async def _observe(self, call: str, zone: str, subject: object, reply: Awaitable[T]) -> T:
+    async def _observe[T](self, call: str, zone: str, subject: object, reply: Awaitable[T]) -> T:
         began = clock()
         try:
             result = await self._heed_quota(zone, reply)
@@ -107,7 +105,7 @@ class Calls:
         await self.health.succeeded(call)
         return result
 
-    async def _heed_quota(self, zone: str, reply: Awaitable[T]) -> T:
+    async def _heed_quota[T](self, zone: str, reply: Awaitable[T]) -> T:
         try:
             return await reply
         except ComputeError as error:

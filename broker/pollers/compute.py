@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import google.auth
 import requests
@@ -29,7 +29,6 @@ from broker.model import Fault
 from broker.pollers import faults, replies, serial_port
 from broker.pollers.replies import ALL_FIELDS, BRIEF_FIELDS, LISTING_FIELDS, Page
 
-T = TypeVar("T")
 Query = Mapping[str, str | None]
 
 MAX_REPLY_BYTES = 8 * 2**20
@@ -100,7 +99,7 @@ class Compute:
         """The end of what the VM has written to serial port 4."""
         return await self._call("getSerialPortOutput", project, self._read_port, zone, name)
 
-    async def _call(self, method: str, project: str, call: Callable[..., T], *args: object) -> T:
+    async def _call[T](self, method: str, project: str, call: Callable[..., T], *args: object) -> T:
         loop = asyncio.get_running_loop()
         try:
             return await loop.run_in_executor(self._threads, call, project, *args)

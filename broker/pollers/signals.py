@@ -58,7 +58,7 @@ class Signals:
         try:
             signal = serial_port.last_signal(await self.calls.read_port(watch.vm))
             pause = self.minute / LOOKS_A_MINUTE
-        except (ComputeError, NoSuchInstance):  # the usual reads report it
+        except ComputeError, NoSuchInstance:  # the usual reads report it
             signal, pause = "", self.minute / 6
         if self._watches.get(watch.vm.ref) is watch:
             self._schedule(watch, pause)

@@ -3,17 +3,14 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from broker.runtime import turns
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 BATCH_SIZE = 250
 
 
-class Batcher(Generic[Item, Result]):
+class Batcher[Item, Result]:
     """Items that arrive while one batch is under way make up the next, in order."""
 
     def __init__(

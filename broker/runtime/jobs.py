@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, Protocol
 
 import structlog
 
@@ -16,9 +16,6 @@ from broker.runtime.clock_steps import ClockSteps
 from broker.runtime.runtime import Runtime
 from broker.store import leases, source_names
 from broker.store.transaction import Snapshot, Transaction
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 RENEW_SECONDS = 2
 
@@ -39,7 +36,7 @@ class HeldLease:
         """False once another replica might have taken over. Check it before each outside call."""
         return time.monotonic() < self.until
 
-    async def write(
+    async def write[**P, R](
         self, change: Callable[Concatenate[Transaction, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> R:
         """Like `Fleet.write`, but raises `LeaseLost` and writes nothing after a takeover."""

@@ -4,7 +4,7 @@ import base64
 from collections import namedtuple
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, GetPydanticSchema
 from pydantic_core import core_schema
@@ -20,8 +20,6 @@ from broker.model import (
     Principal,
 )
 from broker.store.transaction import Snapshot
-
-T = TypeVar("T")
 
 MAX_REVISION = 2**63 - 1
 # A page of what guests wrote ends with the item that takes it past this.
@@ -114,7 +112,7 @@ class Paging(Request):
             query = query.where(tuple_(*order[:-1]) >= tuple_(*position[:-1]))
         return query.order_by(*order).limit(self.limit and self.limit + 1)
 
-    def cut(self, rows: Sequence[T]) -> tuple[Sequence[T], bool]:
+    def cut[T](self, rows: Sequence[T]) -> tuple[Sequence[T], bool]:
         return rows[: self.limit], self.limit is not None and len(rows) > self.limit
 
     def _position(self, columns: int) -> list[str]:
@@ -152,7 +150,7 @@ def seen_by(who: Principal, project: InstrumentedAttribute[str]) -> ColumnElemen
     return true() if who.projects is None else project.in_(who.projects)
 
 
-def chunks(items: Sequence[T], size: int = 500) -> Iterator[Sequence[T]]:
+def chunks[T](items: Sequence[T], size: int = 500) -> Iterator[Sequence[T]]:
     return (items[start : start + size] for start in range(0, len(items), size))
 
 

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, suppress
 from functools import partial
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate
 
 import structlog
 
@@ -18,10 +18,6 @@ from broker.runtime.turns import Turns
 from broker.store.database import Database, unavailable
 from broker.store.engines import READERS
 from broker.store.transaction import Snapshot, Transaction
-
-P = ParamSpec("P")
-R = TypeVar("R")
-S = TypeVar("S")
 
 POLL_SECONDS = 0.25
 # Remembered tokens count for this long after the last look at the changes, and no longer.
@@ -49,13 +45,13 @@ class Runtime:
         # Its own thread, so that no slow query delays the listeners.
         self._follower = ThreadPoolExecutor(1, "follower")
 
-    async def read(
+    async def read[**P, R](
         self, query: Callable[Concatenate[Snapshot, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> R:
         reading = partial(_run, self._readers, self.database.read, query, *args, **kwargs)
         return await self._in_turn(reading)
 
-    async def write(
+    async def write[**P, R](
         self, change: Callable[Concatenate[Transaction, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> R:
         """Returns once the change is committed, and this process's listeners know of it."""
@@ -130,7 +126,7 @@ class Runtime:
             for threads in (self._readers, self._writer, self._follower):
                 threads.shutdown(cancel_futures=True)
 
-    async def _in_turn(self, start: Callable[[], asyncio.Future[R]]) -> R:
+    async def _in_turn[R](self, start: Callable[[], asyncio.Future[R]]) -> R:
         async with self.turns.take() as queued:
             if queued:
                 self._require_answers()  # or each in the queue would wait out the silence anew
@@ -140,7 +136,7 @@ class Runtime:
         if time.monotonic() - self._looked_at > SILENT_SECONDS:
             raise unavailable("it does not answer")
 
-    async def _outcome(self, work: asyncio.Future[R]) -> R:
+    async def _outcome[R](self, work: asyncio.Future[R]) -> R:
         """Slow work may take its time, for as long as the database answers the follower."""
         try:
             while not work.done():
@@ -183,7 +179,7 @@ class Runtime:
                 failing = False
 
 
-def _run(
+def _run[S, **P, R](
     threads: ThreadPoolExecutor,
     begin: Callable[[], AbstractContextManager[S]],
     work: Callable[Concatenate[S, P], R],

@@ -2,12 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, TypedDict
 
 from pydantic import Field
 from sqlalchemy import Select, exists, select, true, tuple_
 from sqlalchemy.orm import aliased
-from typing_extensions import TypedDict
 
 from broker.instances import listing
 from broker.model import RUNNING, Principal

@@ -48,7 +48,7 @@ def _is_a_key(line: str) -> bool:
         return False
     try:
         key = load_ssh_public_key(line.encode())
-    except (ValueError, UnsupportedAlgorithm, NotImplementedError):
+    except ValueError, UnsupportedAlgorithm, NotImplementedError:
         return False
     if isinstance(key, RSAPublicKey) and key.key_size not in RSA_BITS:
         return False

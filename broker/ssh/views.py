@@ -1,9 +1,8 @@
 """A VM's host keys as users see them, in answers and in events alike."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypedDict
 
 from pydantic import Field
-from typing_extensions import TypedDict
 
 from broker.instances.views import Identity, identity
 from broker.runtime.queries import Time

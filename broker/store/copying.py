@@ -19,7 +19,7 @@ class _Tally(NamedTuple):
     # A sum, so that the order of the rows doesn't matter.
     checksum: int = 0
 
-    def including(self, rows: Sequence[Row[Any]]) -> "_Tally":
+    def including(self, rows: Sequence[Row[Any]]) -> _Tally:
         digests = (hashlib.sha256(repr(tuple(row)).encode()).digest() for row in rows)
         return _Tally(self.rows + len(rows), self.checksum + sum(map(int.from_bytes, digests)))
 

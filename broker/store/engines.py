@@ -227,7 +227,7 @@ def connect(database: str) -> Backend:
         if url.username and database.count("@") > 1:
             raise CannotStart("Setting database: write an @ in the user or the password as %40")
         return backends[url.get_backend_name()](url)
-    except (ArgumentError, KeyError, ValueError):
+    except ArgumentError, KeyError, ValueError:
         raise CannotStart(
             "Setting database: expected sqlite:///FILE or postgresql://USER@HOST/NAME"
         ) from None

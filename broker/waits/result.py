@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, NotRequired
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from pydantic import Field
 from sqlalchemy import select
-from typing_extensions import TypedDict
 
 from broker.errors import Problem
 from broker.instances import views

@@ -40,7 +40,7 @@ class Image:
         draft = self._buildah("from", policy, "scratch")
         root = Path(self._buildah("mount", draft))
         subprocess.run(["cp", "--archive", f"{disk_image()}/.", root], check=True)
-        (root / "usr/local/bin/python").symlink_to("/usr/bin/python3")
+        (root / "usr/local/bin/python").symlink_to("/opt/python/bin/python")
         (root / "etc/pip.conf").write_text("[global]\nno-index = true\nfind-links = /wheels\n")
         self._buildah("config", "--env=PATH=/usr/local/bin:/usr/sbin:/usr/bin", draft)
         self._buildah("commit", policy, "--rm", "--format=docker", draft, base)

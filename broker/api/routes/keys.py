@@ -1,9 +1,8 @@
 """Keys, and what operators do to them."""
 
-from typing import Annotated
+from typing import Annotated, TypedDict
 
 from fastapi import Query, Request, Response
-from typing_extensions import TypedDict
 
 from broker.api import lists, problems, routing
 from broker.api.auth import Approver, Reader

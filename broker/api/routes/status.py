@@ -1,10 +1,9 @@
 """How the sources and the masters are doing."""
 
-from typing import Annotated
+from typing import Annotated, TypedDict
 
 from fastapi import Response
 from pydantic import Field
-from typing_extensions import TypedDict
 
 from broker.api import problems, routing
 from broker.api.auth import Admin, Reader, SaltMaster

@@ -1,10 +1,9 @@
 """Tokens."""
 
-from typing import Annotated
+from typing import Annotated, TypedDict
 
 from fastapi import Query, Response
 from pydantic import Field
-from typing_extensions import TypedDict
 
 from broker.api import problems, routing
 from broker.api.auth import Admin

@@ -1,11 +1,10 @@
 """The routes that hold a request open: waits, and the event feed."""
 
 from functools import partial
-from typing import Annotated
+from typing import Annotated, TypedDict
 
 import orjson
 from fastapi import Query, Request, Response
-from typing_extensions import TypedDict
 
 from broker.api import lists, problems, routing
 from broker.api.auth import Reader

@@ -1,9 +1,8 @@
 """Webhook endpoints."""
 
-from typing import Annotated
+from typing import Annotated, TypedDict
 
 from fastapi import Path, Query, Response
-from typing_extensions import TypedDict
 
 from broker.api import problems, routing
 from broker.api.auth import Admin

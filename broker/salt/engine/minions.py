@@ -24,7 +24,7 @@ HINT_SECONDS = 60  # between two hints about one VM, since anyone can cause them
 
 
 def iso(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, timezone.utc).isoformat()  # noqa: UP017 (Python 3.10)
+    return datetime.fromtimestamp(seconds, timezone.utc).isoformat()
 
 
 class Minions:

@@ -110,11 +110,11 @@ class Instance(Base):
     highstate_failed: Mapped[bool] = mapped_column(default=False)
     highstate_succeeded_at: Mapped[datetime | None]
 
-    keys: Mapped[dict[str, "Key"]] = relationship(
+    keys: Mapped[dict[str, Key]] = relationship(
         collection_class=attribute_keyed_dict("fingerprint"), cascade="all, delete-orphan"
     )
     host_keys: Mapped[HostKeys | None] = relationship(cascade="all, delete-orphan")
-    label_index: Mapped[list["Label"]] = relationship(cascade="all, delete-orphan")
+    label_index: Mapped[list[Label]] = relationship(cascade="all, delete-orphan")
 
     @property
     def is_minion(self) -> bool:
