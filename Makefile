@@ -20,7 +20,7 @@ setup: ## Install what the tests need; once done, this needs no network
 setup-all: setup ## The same, and gcloud
 	@PYTHONPATH=. $(BIN)/python scripts/setup_tools.py --all
 
-setup-boots: setup ## The same as setup, and a system to boot; needs root
+setup-boots: setup-all ## The same, and a system to boot; needs root
 	@PYTHONPATH=. $(BIN)/python scripts/setup_tools.py --boots
 
 test: setup ## Run the tests, but for the slow ones and the boots
