@@ -1,7 +1,7 @@
 """What a wait asks for."""
 
 from functools import cached_property
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AwareDatetime, Field, model_validator
 
@@ -16,14 +16,12 @@ from broker.waits import targets
 MAX_SECONDS = 3600
 
 _PATH = r"[^/\x00-\x1f]{1,256}/[^\x00-\x1f]{0,256}"
+_CHOICES = f"{', '.join(targets.NAMED)}, NAMESPACE/KEY or NAMESPACE/"
+_What = Annotated[str, queries.shaped(f"({'|'.join(targets.NAMED)}|{_PATH})", _CHOICES, "ready")]
 
 
 class WaitRequest(queries.Request):
-    what: str = Field(
-        alias="for",
-        pattern=f"^({'|'.join(targets.NAMED)}|{_PATH})$",
-        description=f"{', '.join(targets.NAMED)}, NAMESPACE/KEY or NAMESPACE/.",
-    )
+    what: _What = Field(alias="for", description=f"{_CHOICES}.")
     equals: str | None = None
     """The value that `NAMESPACE/KEY` must have."""
     project: queries.Project

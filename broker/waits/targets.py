@@ -37,6 +37,12 @@ def _approved_keys(db: Snapshot, vms: Sequence[Member]) -> dict[str, str]:
     return dict(queries.rows_for(db, approved, Key.ref, [vm.ref for vm in vms]))
 
 
+def _converged(db: Snapshot, vms: Sequence[Member]) -> dict[str, str]:
+    """A minion whose key has been revoked since is cut off, however well it once did."""
+    succeeded = [vm for vm in vms if vm.highstate_succeeded_at]
+    return dict.fromkeys(_approved_keys(db, succeeded), "succeeded")
+
+
 def _word_if(word: str, holds: Callable[[Member], object]) -> Values:
     return lambda _, vms: {vm.ref: word for vm in vms if holds(vm)}
 
@@ -54,12 +60,7 @@ NAMED = {
         "has not published bootstrap/status as ready",
         means_working=True,
     ),
-    "highstate": Target(
-        _word_if("succeeded", lambda vm: vm.highstate_succeeded_at),
-        "has not published a key",
-        needs_key=True,
-        means_working=True,
-    ),
+    "highstate": Target(_converged, "has not published a key", needs_key=True, means_working=True),
     "host_keys": Target(
         lambda db, vms: hosts.served(db, [vm.ref for vm in vms]),
         "has published no usable SSH host key, or root has not vouched for it",

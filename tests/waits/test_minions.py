@@ -44,6 +44,16 @@ def test_a_failed_highstate_is_named_until_one_succeeds(broker, boot):
         assert broker.wait("highstate", vm).json()["value"] == "succeeded"
 
 
+def test_a_minion_that_was_cut_off_no_longer_counts(broker, boot):
+    master, vm = PlayedMaster(broker), boot(attributes={KEY: new_key(), STATUS: "ready"})
+    master.highstate(vm, failed=[])
+    assert broker.wait("highstate", vm).status_code == 200
+    broker.act(vm, "reject", broker.await_key(vm, "approved")["fingerprint"]).raise_for_status()
+    for what in ("joined", "ready", "highstate"):
+        assert problem(broker.wait(what, vm)) == (424, "key_held")
+        assert problem(broker.wait(what, count=1, max_failed=0)) == (424, "fleet_failed")
+
+
 def test_only_running_members_work_and_an_answer_can_have_their_facts(broker, boot, cloud):
     spec = {"group": "web", "template": "web-v1"}
     vms = [

@@ -186,6 +186,7 @@ def test_bad_waits_are_refused_at_once(broker):
     assert problem(broker.wait("key", project="other", count=1)) == (404, "unknown_project")
     for query in ({}, {"name": "a"}, {"count": 1, "name": "a"}, {"count": 1, "timeout": 3601}):
         assert problem(broker.wait("key", **query)) == (422, "invalid_request")
+    assert "highstate, host_keys, NAMESPACE/KEY" in broker.wait("host-keys", count=1).text
     assert problem(broker.wait("guestInventory/", count=1)) == (422, "never_stored")
     assert broker.wait("key", count=0, timeout=3600).json() == {"ready": True, "instances": []}
 
