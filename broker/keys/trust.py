@@ -312,6 +312,9 @@ def check_adoption(
         return "refused", f"The key is already {key.state}, as {key.minion_id}."
     if any(other.state is KeyState.APPROVED for other in case.keys):
         return "differs", "The VM has another key approved."
+    if Reason.UNPROVEN in key.reasons:  # under auto_accept, a master takes any process's key
+        fix = "Run the guest script there with --publish."
+        return "refused", f"{explain_reasons([Reason.UNPROVEN])} {fix}"
     if case.minion_id == minion_id:
         return "matches", f"Id and key match. Held for: {', '.join(key.reasons)}."
     if shared:
