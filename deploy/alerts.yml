@@ -50,8 +50,8 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Compute can't list some zones of {{ $labels.source }}.
-          action: /v1/sources names them. No key there is revoked meanwhile.
+          summary: Some zones or serial ports of {{ $labels.source }} can't be read.
+          action: Run `broker sources` to see which. No key there is revoked meanwhile.
 
       - alert: BrokerQuotaErrors
         expr: max without (instance) (increase(broker_compute_quota_errors_total[10m])) > 0

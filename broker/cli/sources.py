@@ -49,6 +49,11 @@ def sources(context: click.Context, as_json: bool) -> None:
             )
         if zones := source["unreachable_zones"]:
             terminal.say(f"{source['name']}: calls to Compute fail in {', '.join(zones)}.")
+        if ports := source["unreadable_ports"]:
+            terminal.say(
+                f"{source['name']}: serial port 4 can't be read on {terminal.count(ports, 'VM')}, "
+                "so their new keys are held. `broker doctor` looks for the cause."
+            )
 
 
 @sources.command()

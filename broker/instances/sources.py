@@ -1,19 +1,22 @@
 """Each source's health, freshness and calls spent."""
 
+from collections import Counter
 from datetime import timedelta
 from typing import Annotated, Literal, TypedDict
 
 from pydantic import Field
-from sqlalchemy import Label, SQLColumnExpression, func, select
+from sqlalchemy import Label, SQLColumnExpression, func, select, text
 
 from broker.auth import visibility
 from broker.config import Source
 from broker.instances import outages, source_health
+from broker.instances.facts import PORT_UNREADABLE
 from broker.keys import pauses
-from broker.model import Principal
+from broker.model import RUNNING, Principal
 from broker.runtime.queries import Time
 from broker.store import leases
 from broker.store.tables import Instance, Lease, SourceHealth
+from broker.store.tables.instances import SUSPECT
 from broker.store.transaction import Snapshot, iso
 
 STALE_AFTER = timedelta(minutes=1)
@@ -51,6 +54,9 @@ class SourceView(pauses.PauseView):
     faults: list[SourceFault]
     failing_since: Time | None
     unreachable_zones: Annotated[list[str], Field(description="Where listings or all reads fail.")]
+    unreadable_ports: Annotated[
+        int, Field(description="Running VMs that demand proof, and whose port can't be read.")
+    ]
     listed_at: Time | None
     listing_seconds: Annotated[float | None, Field(description="How long the last listing took.")]
     deletion_check_lag_seconds: Annotated[
@@ -92,6 +98,7 @@ def _describe(
     name: Label[str] = counted_under.label("counted_under")
     existing = select(name, func.count()).where(Instance.gone_at.is_(None)).group_by(name)
     counts = dict(db.session.execute(existing).all())
+    unreadable_ports = _unreadable_ports(db)
     described: list[SourceView] = []
     for source in sources:
         row = healths.get(source.name) or SourceHealth(faults=[], unreachable=[], failing_zones=[])
@@ -104,11 +111,12 @@ def _describe(
                 "service_accounts": list(source.service_accounts),
                 "minion_id": source.minion_id,
                 "key_attribute": source.key_attribute,
-                "health": _health(db, row),
+                "health": _health(db, row, source.name in unreadable_ports),
                 **pauses.describe(db, source.project, source.name),
                 "faults": [SourceFault(**fault) for fault in row.faults],  # type: ignore[typeddict-item]
                 "failing_since": iso(row.failing_since) if row.failing_since else None,
                 "unreachable_zones": sorted({*row.unreachable, *row.failing_zones}),
+                "unreadable_ports": unreadable_ports[source.name],
                 "listed_at": iso(row.listed_at) if row.listed_at else None,
                 "listing_seconds": row.listing_seconds,
                 "deletion_check_lag_seconds": row.check_lag_seconds or 0,
@@ -121,7 +129,15 @@ def _describe(
     return described
 
 
-def _health(db: Snapshot, row: SourceHealth) -> Health:
+def _unreadable_ports(db: Snapshot) -> Counter[str]:
+    faults = select(Instance.source, Instance.proof_fault).where(
+        text(SUSPECT), Instance.selected, Instance.status == RUNNING
+    )
+    found = db.session.execute(faults.where(Instance.proof_fault.is_not(None)))
+    return Counter(name for name, fault in found if fault and fault.startswith(PORT_UNREADABLE))
+
+
+def _health(db: Snapshot, row: SourceHealth, lacks_proof: bool) -> Health:
     if row.faults:
         return "failing"
     if row.listed_at is None:
@@ -132,4 +148,4 @@ def _health(db: Snapshot, row: SourceHealth) -> Health:
         return "stale"
     if max(row.listing_seconds or 0, row.check_lag_seconds or 0) > db.settings.compute.minute:
         return "behind"
-    return "degraded" if row.unreachable or row.failing_zones else "ok"
+    return "degraded" if row.unreachable or row.failing_zones or lacks_proof else "ok"

@@ -104,10 +104,31 @@ def test_a_bad_port_holds_the_key_with_the_cause_and_holds_up_no_other_vm(
         assert broker.await_key(vms[name], "held")["reasons"] == ["unproven"]
         assert cause in broker.wait("key", vms[name], timeout=0).json()["detail"]
     assert vouch(other) == broker.wait("key", other).json()["value"]
-    assert broker.get("/v1/sources")["sources"][0]["faults"] == []
+    [source] = broker.get("/v1/sources")["sources"]
+    assert (source["health"], source["unreadable_ports"], source["faults"]) == ("degraded", 1, [])
 
     cloud.clear_faults()
     broker.await_key(vms["forbidden"], "approved")
+    assert broker.get("/v1/sources")["sources"][0]["health"] == "ok"
+
+
+def test_adoption_takes_only_a_key_that_root_vouched_for(start_broker, boot, cloud):
+    """Under auto_accept, any process could have had its own key accepted by the master."""
+    broker, key = start_broker(), new_key()
+    vm = boot(metadata=PROOF, attributes={KEY: key}, age_seconds=9999)
+    own_id = broker.await_key(vm, "held")["minion_id"]
+
+    def adopt(minion_id):
+        keys = [{"minion_id": minion_id, "public_key": key}]
+        body = {"keys": keys, "confirm": True, "keep_ids": True}
+        return broker.http.post("/v1/adoptions", json=body).json()["keys"][0]
+
+    for found in map(adopt, (own_id, "made-up")):
+        assert found["outcome"] == "refused" and "--publish" in found["detail"]
+    assert approved(broker, vm) == []
+    cloud.write_serial(vm, minion_key_line(vm, key))
+    broker.http.post("/v1/refresh", json={"minion_id": own_id})
+    eventually(lambda: adopt(own_id)["outcome"] == "adopted")
 
 
 def test_a_line_that_comes_late_is_found(broker, boot, cloud, vouch):
