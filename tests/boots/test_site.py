@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -63,20 +64,44 @@ def pid(host):
     return int(host.run("systemctl show --value --property MainPID broker").stdout)
 
 
-def test_a_new_vm_with_the_printed_metadata_answers(host):
+@contextmanager
+def booted(host, name):
+    """A new VM with the metadata that `broker salt install` printed."""
     metadata = dict(re.findall(r"(?m)^  ([\w-]+)=(.*)$", host.printed))
     assert metadata["bootstrap-proof"] == "serial"
     metadata["startup-script"] = host.shell("broker guest-script").stdout
     spec = {"labels": LABELS, "service_account": ACCOUNT, "metadata": metadata}
-    with Machine(host.cloud, host.cloud.create(PROJECT, ZONE, "new", **spec), MASTER) as machine:
-        machine.write(
-            "/etc/hosts", f"{host.address} salt\n", append=True
-        )  # as Compute's DNS has it
+    with Machine(host.cloud, host.cloud.create(PROJECT, ZONE, name, **spec), MASTER) as machine:
+        machine.write("/etc/hosts", f"{host.address} salt\n", append=True)  # as Compute's DNS does
         machine.boot()
-        host.shell("broker wait new --for ready --timeout 120")
-        ping = f"salt --out txt -I bootstrap:service_account:{ACCOUNT} test.ping"
-        eventually(lambda: "True" in host.run(ping, check=False).stdout, seconds=90)
+        yield
+
+
+def becomes_a_minion(host, name):
+    host.shell(f"broker wait {name} --for joined && broker wait {name} --for ready")
+    ping = f"salt --out txt -I bootstrap:name:{name} test.ping"
+    eventually(lambda: "True" in host.run(ping, check=False).stdout, seconds=90)
+
+
+def test_a_new_vm_with_the_printed_metadata_answers(host):
+    with booted(host, "new"):
+        becomes_a_minion(host, "new")
     assert "Nothing was changed." in host.shell("broker salt install").stdout
+
+
+def test_the_fix_for_a_source_that_no_master_reports_for(host):
+    def broken_link():
+        why = json.loads(host.shell("broker why early --json || true").stdout or "{}")
+        return next((link for link in why.get("links", ()) if not link["ok"]), {})
+
+    host.shell("rm /etc/salt/master.d/broker*.conf; systemctl restart salt-master")
+    [master] = json.loads(host.shell("broker salt masters --json").stdout)["masters"]
+    token = f"sudo -u broker broker token create admin --scope admin --config {SETTINGS}"
+    host.shell(f"BROKER_TOKEN=$({token}) broker salt forget {master['name']}")
+    with booted(host, "early"):
+        eventually(lambda: "No master" in broken_link().get("detail", ""), seconds=90)
+        host.shell(broken_link()["cure"])
+        becomes_a_minion(host, "early")
 
 
 def test_the_broker_runs_in_its_sandbox_and_comes_back_after_a_crash_or_a_reboot(host):
