@@ -50,8 +50,11 @@ def external() -> None:
         result = found[0]
     else:
         result = {"value": {naming.address(vm): vm["value"] for vm in found}, "instances": found}
-    flat = {key: v if isinstance(v, str) else json.dumps(v) for key, v in result.items()}
-    terminal.show_json(flat, indent=None)
+    terminal.show_json({key: _as_text(value) for key, value in result.items()}, indent=None)
+
+
+def _as_text(value: object) -> str:
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value)
 
 
 def _query(text: bytes) -> Record:

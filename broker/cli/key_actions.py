@@ -72,9 +72,9 @@ def _show(order: Order, keys: Sequence[Record], preview: Record) -> None:
             becomes = (
                 was if not change else change["after"]["state"] if change["after"] else "forgotten"
             )
-        because = (
-            outcome["code"] or outcome["overruled"] or key["revoked_because"] or key["reasons"]
-        )
+        because = outcome["code"] or outcome["overruled"]
+        if order.action is not Action.APPROVE:
+            because = because or key["revoked_because"] or key["reasons"]
         rows.append([naming.address(key), State(was), State(becomes), because, key["fingerprint"]])
     terminal.table(["vm", "was", "becomes", "because", "fingerprint"], rows)
     for key, outcome in zip(keys, preview["keys"], strict=True):

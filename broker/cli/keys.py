@@ -267,9 +267,8 @@ def _report(order: Order, key: Record) -> None:
 
 def _act_on_many(client: Client, order: Order, chosen: list[Record]) -> None:
     if order.action is Action.APPROVE:
-        chosen = [
-            key for key in _waived(chosen, order.waive) if key["revoked_because"] != Revocation.GONE
-        ]
+        past = (Revocation.GONE, Revocation.REPLACED)  # no minion uses such a key any more
+        chosen = [key for key in _waived(chosen, order.waive) if key["revoked_because"] not in past]
     outcomes: list[Record] = []
     for start in range(0, len(chosen), AT_ONCE):
         outcomes += key_actions.preview_and_confirm(client, order, chosen[start : start + AT_ONCE])

@@ -7,6 +7,7 @@ from broker.salt import bundle
 from tests.cli.shell import on_terminal
 from tests.support.broker import KEY, LABELS, PROJECT, ZONE, eventually, new_key
 from tests.support.master import PlayedMaster
+from tests.support.serial import minion_key_line
 
 OLD = {"age_seconds": 86_400}
 ROOT = Path(__file__).parents[2]
@@ -193,3 +194,15 @@ def test_a_vms_name_never_stands_for_an_unproven_key(cli, broker, boot):
     assert states(broker) == {"web-1": "held"}
     cli("keys", "approve", "web-1", "--fingerprint", forged["fingerprint"]).ok()
     assert states(broker) == {"web-1": "approved"}
+
+
+def test_approving_revoked_keys_leaves_out_those_that_were_replaced(cli, broker, boot, cloud):
+    vm = boot(metadata={"bootstrap-proof": "serial"}, group="web")
+    for key in new_key(), new_key():
+        cloud.write_serial(vm, minion_key_line(vm, key))
+        cloud.publish(vm, KEY, key)
+        eventually(lambda key=key: broker.wait("key", vm).json()["value"] == key)
+    cli("keys", "revoke", "--group", "web", "--yes").ok()
+    again = cli("keys", "approve", "--group", "web", "--state", "revoked", "--yes").ok()
+    assert "Approved 1 key" in again and "rejected" not in again
+    assert broker.wait("key", vm).json()["value"] == key
