@@ -106,7 +106,7 @@ def restored(config: Path | None) -> None:
 
     with opened(config) as database:
         with database.write() as tx:
-            restores.set_home(tx.session.connection(), restores.NOWHERE)
+            restores.set_home(tx.connection, restores.NOWHERE)
         _name_restored_tokens(database)
     terminal.say(f"Marked {database.backend.name} as restored.")
 

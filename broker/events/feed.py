@@ -128,7 +128,7 @@ def read(db: Snapshot, matches: ColumnElement[bool], after: int | None, limit: i
     after, newest = require_history(db, after, _LIST_AGAIN)
     query = select(Event.revision, Event.id, Event.body).where(Event.revision > after, matches)
     found, size = [], 0
-    with db.session.connection().execute(query.order_by(Event.revision).limit(limit)) as rows:
+    with db.connection.execute(query.order_by(Event.revision).limit(limit)) as rows:
         for event in map(Stored._make, rows):
             found.append(event)
             size += len(event.body)

@@ -53,8 +53,8 @@ def record(tx: Transaction, endpoint: Endpoint, outcomes: Sequence[Outcome]) -> 
     if rows:
         endpoint.attempts += len(rows)
         old = (Attempt.endpoint == endpoint.id) & (Attempt.number <= endpoint.attempts - KEPT)
-        tx.session.connection().execute(insert(Attempt), rows)
-        tx.session.connection().execute(delete(Attempt).where(old))
+        tx.connection.execute(insert(Attempt), rows)
+        tx.connection.execute(delete(Attempt).where(old))
 
 
 def latest(db: Snapshot, endpoint: Endpoint, wanted: AttemptListing) -> list[AttemptView]:

@@ -3,15 +3,16 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache, lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple, TypedDict
 
 from pydantic import Field
-from sqlalchemy import ColumnElement, Select, bindparam, func, select, true
+from sqlalchemy import ColumnElement, Text, bindparam, func, select
 
 from broker.errors import Problem
 from broker.instances import staleness, views
-from broker.model import Flag, KeyState, Principal, Stage, instance_ref
+from broker.model import Flag, KeyState, Principal, Stage
 from broker.runtime import queries
 from broker.store.tables import Attribute, Instance, Key, Label
 from broker.store.transaction import Snapshot
@@ -23,6 +24,7 @@ _ROW_BYTES = 100
 
 _SHOWN = {
     "ref",
+    "gone_at",
     "selected",
     "unreadable_since",
     "source_flag",
@@ -31,19 +33,13 @@ _SHOWN = {
     *views.Instance.__annotations__,
 }
 _SELECT_SHOWN = select(*(column for column in Instance.__table__.c if column.key in _SHOWN))
-
-# Built once, since building a statement takes longer than running one of these.
-_WITH_REF = select(Instance).where(Instance.ref == bindparam("ref"))
-# Until its deletion is confirmed, a VM can share its name with its successor.
-_NAMED = (
-    select(Instance)
-    .where(Instance.project == bindparam("project"), Instance.zone == bindparam("zone"))
-    .where(Instance.name == bindparam("handle"))
-    .order_by(Instance.gone_at.is_not(None), Instance.created_at.desc())
-    .limit(1)
-)
+_SELECT_MAPPED = select(Instance)
 _ATTRIBUTES = select(Attribute.path, Attribute.value).where(Attribute.ref == bindparam("ref"))
 _ATTRIBUTE = _ATTRIBUTES.where(Attribute.path == bindparam("path"))
+_VALUES = select(Attribute.ref, Attribute.path, Attribute.value)
+_SIZES = select(
+    Attribute.ref, func.sum(func.length(Attribute.value) + func.length(Attribute.path) + _ROW_BYTES)
+).group_by(Attribute.ref)
 # Several VMs can have one minion id, but the minion is the one whose key is approved.
 _HOLDER_FIRST = queries.first(Instance.keys.any(Key.state == KeyState.APPROVED))
 
@@ -68,7 +64,7 @@ class InstanceFilter(queries.Request):
     stage: tuple[Stage, ...] = ()
     """Repeatable; any may match."""
 
-    def narrow[Query: Select[*tuple[Any, ...]]](self, query: Query, who: Principal) -> Query:
+    def narrow[Q: queries.Query](self, query: Q, who: Principal) -> Q:
         """To the VMs that exist, match, and may be seen."""
         query = query.where(Instance.gone_at.is_(None), queries.seen_by(who, Instance.project))
         for field in ("project", "zone", "name", "group", "template", "source", "minion_id"):
@@ -104,11 +100,30 @@ class InstanceList(TypedDict):
 
 
 def find(db: Snapshot, who: Principal, address: Address, *, or_gone: bool = False) -> Instance:
+    vm = db.session.scalar(_lookup(_SELECT_MAPPED, address.handle.isdigit()), address._asdict())
+    return _require(vm, who, address, or_gone)
+
+
+def _find_record(db: Snapshot, who: Principal, address: Address) -> Any:
+    query = _lookup(_SELECT_SHOWN, address.handle.isdigit())
+    return _require(next(iter(queries.records(db, query, **address._asdict())), None), who, address)
+
+
+@cache
+def _lookup(query: queries.Query, by_id: bool) -> queries.Query:
+    """Its parameters are the fields of an `Address`."""
+    project, zone, handle = (bindparam(field, type_=Text) for field in Address._fields)
+    if by_id:
+        return query.where(Instance.ref == project + "/" + zone + "/" + handle)
+    named = query.where(Instance.project == project, Instance.zone == zone, Instance.name == handle)
+    # Until its deletion is confirmed, a VM can share its name with its successor.
+    return named.order_by(Instance.gone_at.is_not(None), Instance.created_at.desc()).limit(1)
+
+
+def _require(
+    vm: Instance | None, who: Principal, address: Address, or_gone: bool = False
+) -> Instance:
     project, _, handle = address
-    if handle.isdigit():
-        vm = db.session.scalar(_WITH_REF, {"ref": instance_ref(*address)})
-    else:
-        vm = db.session.scalar(_NAMED, address._asdict())
     if vm is None or not who.sees(project):
         detail = (
             f"No VM {'/'.join(address)} is known. Check its labels, or try `broker why {handle}`."
@@ -120,16 +135,16 @@ def find(db: Snapshot, who: Principal, address: Address, *, or_gone: bool = Fals
 
 
 def get(db: Snapshot, who: Principal, address: Address) -> views.Instance:
-    vm = find(db, who, address)
-    published = db.session.connection().execute(_ATTRIBUTES, {"ref": vm.ref})
+    vm = _find_record(db, who, address)
+    published = db.connection.execute(_ATTRIBUTES, {"ref": vm.ref})
     return views.instance(vm, views.nest((path, value) for path, value in published), db.now)
 
 
 def attribute(db: Snapshot, who: Principal, address: Address, path: str) -> str:
-    vm = find(db, who, address)
+    vm = _find_record(db, who, address)
     if stale := staleness.cause(vm, db.now):
         raise Problem(409, "stale", f"The VM's attributes may be out of date. {stale}")
-    row = db.session.connection().execute(_ATTRIBUTE, {"ref": vm.ref, "path": path}).first()
+    row = db.connection.execute(_ATTRIBUTE, {"ref": vm.ref, "path": path}).first()
     if row is None and Flag.OVERSIZED in vm.read_flags:
         raise Problem(409, Flag.OVERSIZED, f"The VM is oversized, so {path} is not stored.")
     if row is None:
@@ -159,8 +174,7 @@ def page(db: Snapshot, who: Principal, wanted: InstanceListing) -> InstanceList:
 
 def sizes(db: Snapshot, refs: Sequence[str], path: str = "") -> dict[str, int]:
     """About how much memory each VM's attributes take, without fetching them."""
-    size = func.sum(func.length(Attribute.value) + func.length(Attribute.path) + _ROW_BYTES)
-    query = select(Attribute.ref, size).where(_at(path)).group_by(Attribute.ref)
+    query = _at(_SIZES, path)
     return dict.fromkeys(refs, 0) | dict(queries.rows_for(db, query, Attribute.ref, refs))
 
 
@@ -179,14 +193,16 @@ def attributes(
     db: Snapshot, refs: Sequence[str], path: str = ""
 ) -> dict[str, views.GuestAttributes]:
     """All of each VM's attributes, or those of one `namespace/`, or the one at `namespace/key`."""
-    query = select(Attribute.ref, Attribute.path, Attribute.value).where(_at(path))
     found = defaultdict(list)
-    for ref, at, value in queries.rows_for(db, query, Attribute.ref, refs):
+    for ref, at, value in queries.rows_for(db, _at(_VALUES, path), Attribute.ref, refs):
         found[ref].append((at, value))
     return {ref: views.nest(found[ref]) for ref in refs}
 
 
-def _at(path: str) -> ColumnElement[bool]:
+@lru_cache
+def _at(query: queries.Query, path: str) -> queries.Query:
     if path.endswith("/"):
-        return (Attribute.path >= path) & (Attribute.path < path[:-1] + "0")  # "0" follows "/"
-    return Attribute.path == path if path else true()
+        return query.where(
+            Attribute.path >= path, Attribute.path < path[:-1] + "0"
+        )  # "0" follows "/"
+    return query.where(Attribute.path == path) if path else query

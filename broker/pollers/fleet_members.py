@@ -107,7 +107,7 @@ def _stored(
     refs, labels = {}, {}
     for fleet in fleets:
         query = fleet.narrow(select(Instance.ref, Instance.labels).where(Instance.selected), OWNER)
-        found = dict(db.session.connection().execute(query).all())
+        found = dict(db.connection.execute(query).all())
         refs[fleet] = list(map(sys.intern, found))  # one copy for all fleets
         labels.update(found)
     return refs, labels

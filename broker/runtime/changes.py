@@ -34,7 +34,7 @@ class Changes:
 
 
 def since(db: Snapshot, seen: int | None) -> Changes | None:
-    connection = db.session.connection()
+    connection = db.connection
     changes = Changes(*connection.execute(select(Head.change_serial, Head.revision)).one())
     if changes.serial == seen:
         return None

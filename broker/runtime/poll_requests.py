@@ -84,7 +84,7 @@ def load(
     if project is not None:
         query = query.where(tables.PollRequest.project == project)
     requests = {}
-    for row in db.session.connection().execute(query):
+    for row in db.connection.execute(query):
         fault = row.answer.get("fault")
         # Many waits can name the same members.
         unconfirmed = tuple(map(sys.intern, row.answer.get("unconfirmed", ())))

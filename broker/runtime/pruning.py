@@ -81,9 +81,7 @@ def _drop_outages(tx: Transaction) -> int:
     before = _horizon(tx) - timedelta(seconds=min(patience, 100 * 365 * 86_400))
     identity = (Outage.source, Outage.extent, Outage.ended_at, Outage.began_at)
     old = select(*identity).where(Outage.ended_at < before).limit(ROWS_AT_ONCE)
-    return (
-        tx.session.connection().execute(delete(Outage).where(tuple_(*identity).in_(old))).rowcount
-    )
+    return tx.connection.execute(delete(Outage).where(tuple_(*identity).in_(old))).rowcount
 
 
 def _long_gone(db: Snapshot) -> ColumnElement[bool]:
@@ -99,7 +97,7 @@ def _prunable(db: Snapshot) -> Sequence[str]:
 def _drop_instances(tx: Transaction, refs: Sequence[str]) -> None:
     still_gone = select(Instance.ref).where(Instance.ref.in_(refs), _long_gone(tx))
     refs = tx.session.scalars(still_gone).all()
-    connection, these = tx.session.connection(), Instance.ref.in_(refs)
+    connection, these = tx.connection, Instance.ref.in_(refs)
     connection.execute(delete(Instance).where(these, ~_MATTERS))
     connection.execute(delete(Attribute).where(Attribute.ref.in_(refs)))
     connection.execute(delete(HostKeys).where(HostKeys.ref.in_(refs)))

@@ -3,12 +3,12 @@
 import base64
 from collections import namedtuple
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, GetPydanticSchema
 from pydantic_core import core_schema
-from sqlalchemy import ColumnElement, Select, case, literal, true, tuple_
+from sqlalchemy import ColumnElement, Select, bindparam, case, literal, true, tuple_
 from sqlalchemy.orm import InstrumentedAttribute
 
 from broker.errors import Problem
@@ -20,6 +20,8 @@ from broker.model import (
     Principal,
 )
 from broker.store.transaction import Snapshot
+
+type Query = Select[*tuple[Any, ...]]
 
 MAX_REVISION = 2**63 - 1
 # A page of what guests wrote ends with the item that takes it past this.
@@ -101,16 +103,15 @@ class Paging(Request):
     paged: bool = False
     """Let the broker end the page, at 1,000 items or about 1 MiB of what guests published."""
 
-    def page(
-        self, query: Select[*tuple[Any, ...]], *order: InstrumentedAttribute[str]
-    ) -> Select[*tuple[Any, ...]]:
+    def page(self, query: Query, *order: InstrumentedAttribute[str]) -> Query:
         """One row more than the page holds, which tells whether there is a next."""
+        query = _first_rows(query, self.limit and self.limit + 1, *order)
         if self.cursor is not None:
             position = list(map(literal, self._position(len(order))))
             query = query.where(tuple_(*order) > tuple_(*position))
             # Implied, but only this lets an index seek when the last column is another table's.
             query = query.where(tuple_(*order[:-1]) >= tuple_(*position[:-1]))
-        return query.order_by(*order).limit(self.limit and self.limit + 1)
+        return query
 
     def cut[T](self, rows: Sequence[T]) -> tuple[Sequence[T], bool]:
         return rows[: self.limit], self.limit is not None and len(rows) > self.limit
@@ -135,9 +136,9 @@ def cursor_at(row: object, *order: InstrumentedAttribute[str]) -> str:
     return base64.urlsafe_b64encode("/".join(position).encode()).decode()
 
 
-def records(db: Snapshot, query: Select[*tuple[Any, ...]]) -> list[Any]:
+def records(db: Snapshot, query: Query, **parameters: object) -> list[Any]:
     """Rows that read like the mapped class, several times faster than it or a `Row` does."""
-    result = db.session.connection().execute(query)
+    result = db.connection.execute(query, parameters)
     return list(map(_record_type(*result.keys())._make, result.all()))
 
 
@@ -155,11 +156,21 @@ def chunks[T](items: Sequence[T], size: int = 500) -> Iterator[Sequence[T]]:
 
 
 def rows_for(
-    db: Snapshot,
-    query: Select[*tuple[Any, ...]],
-    ref: InstrumentedAttribute[str],
-    refs: Sequence[str],
+    db: Snapshot, query: Query, ref: InstrumentedAttribute[str], refs: Sequence[str]
 ) -> Iterator[Any]:
     """The query's rows for these VMs, fetched in chunks, since a statement takes few parameters."""
     for some in chunks(refs):
-        yield from db.session.connection().execute(query.where(ref.in_(some))).all()
+        yield from db.connection.execute(_among(query, ref), {"among": some}).all()
+
+
+# Building a statement takes longer than running a simple one, so these keep what they build.
+
+
+@lru_cache
+def _among(query: Query, ref: InstrumentedAttribute[str]) -> Query:
+    return query.where(ref.in_(bindparam("among")))
+
+
+@lru_cache
+def _first_rows(query: Query, count: int | None, *order: InstrumentedAttribute[str]) -> Query:
+    return query.order_by(*order).limit(count)

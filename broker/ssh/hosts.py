@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, TypedDict
 
 from pydantic import Field
-from sqlalchemy import Select, exists, select, true, tuple_
+from sqlalchemy import exists, select, true, tuple_
 from sqlalchemy.orm import aliased
 
 from broker.instances import listing
@@ -76,15 +76,11 @@ def page(db: Snapshot, who: Principal, wanted: HostListing) -> HostList:
     }
 
 
-def matching(
-    wanted: listing.InstanceFilter, who: Principal, *columns: Any
-) -> Select[*tuple[Any, ...]]:
+def matching(wanted: listing.InstanceFilter, who: Principal, *columns: Any) -> queries.Query:
     return wanted.narrow(select(*columns), who).where(_CURRENT)
 
 
-def with_keys(
-    wanted: listing.InstanceFilter, who: Principal, *columns: Any
-) -> Select[*tuple[Any, ...]]:
+def with_keys(wanted: listing.InstanceFilter, who: Principal, *columns: Any) -> queries.Query:
     """Each VM's names and these columns. Those of `HostKeys` are null for a VM that has none."""
     return matching(wanted, who, *_NAMED, *columns).outerjoin_from(Instance, HostKeys)
 

@@ -63,7 +63,7 @@ class Database:
     def is_copy(self, db: Snapshot) -> bool:
         """Whether it is a backup, or was restored and has not been written to since."""
         home = db.session.scalar(select(Head.home))
-        return home != self.backend.identity(db.session.connection())
+        return home != self.backend.identity(db.connection)
 
     @contextmanager
     def read(self) -> Iterator[Snapshot]:

@@ -29,7 +29,7 @@ def skip_ahead(tx: Transaction, identity: str) -> None:
     # It stays below 2**53, which JSON's readers hold exactly.
     tx.revision = max(int(tx.now.timestamp() * 1e6), 2 * 10**9 + last_revision)
     tx.emit(EVENT_TYPE, {"project": None, "last_revision": last_revision})
-    set_home(tx.session.connection(), identity)
+    set_home(tx.connection, identity)
     log.warning(
         "the database was restored; revoke again any token that was revoked since the backup",
         tokens=tokens_in_force(tx),

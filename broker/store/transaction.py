@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from datetime import datetime
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import orjson
-from sqlalchemy import insert, inspect, select, update
+from sqlalchemy import Connection, insert, inspect, select, update
 from sqlalchemy.event import listen
 from sqlalchemy.orm import Session
 
@@ -40,12 +40,14 @@ class Snapshot:
 
     def __init__(self, session: Session, settings: Settings, now: datetime) -> None:
         self.session = session
+        # For plain rows, which come much faster than mapped objects.
+        self.connection = cast(Connection, session.bind)
         self.settings = settings
         self.now = now
 
     @cached_property
     def revision(self) -> int:
-        return self.session.connection().scalars(_REVISION).one()
+        return self.connection.scalars(_REVISION).one()
 
 
 class Transaction(Snapshot):
@@ -97,16 +99,15 @@ class Transaction(Snapshot):
 
     def finish(self) -> bool:
         """Write the events, and the record of what changed. Returns whether anything did."""
-        connection = self.session.connection()
         if self._events:
-            connection.execute(insert(Event), self._events)
+            self.connection.execute(insert(Event), self._events)
         elif not self._rows:
             return False
         rows = {table: list(keys) for table, keys in self._rows.items()}
         body = {"rows": rows, "vms": list(map(list, self._vms.values()))}
         serial = self._change_serial + 1
-        connection.execute(insert(Change), {"serial": serial, "body": body})
-        connection.execute(update(Head), {"revision": self.revision, "change_serial": serial})
+        self.connection.execute(insert(Change), {"serial": serial, "body": body})
+        self.connection.execute(update(Head), {"revision": self.revision, "change_serial": serial})
         return True
 
     def _note_changes(self, session: Session, _: object) -> None:

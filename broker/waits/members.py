@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, fields
 from datetime import datetime
-from typing import Any
 
-from sqlalchemy import Select, select
+from sqlalchemy import select
 
+from broker.runtime import queries
 from broker.store.tables import Instance
 from broker.store.transaction import Snapshot
 
@@ -38,9 +38,9 @@ class Member:
     highstate_succeeded_at: datetime | None
 
 
-ALL = select(*(getattr(Instance, column.name) for column in fields(Member)))
+ALL = select(*(Instance.__table__.c[column.name] for column in fields(Member)))
 
 
-def load(db: Snapshot, query: Select[*tuple[Any, ...]]) -> list[Member]:
+def load(db: Snapshot, query: queries.Query, **parameters: object) -> list[Member]:
     """Takes `ALL` with some conditions."""
-    return [Member(*row) for row in db.session.connection().execute(query).all()]
+    return [Member(*row) for row in db.connection.execute(query, parameters).all()]

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from broker.auth.tokens import OWNER
+from sqlalchemy import bindparam
+
 from broker.errors import Problem
 from broker.runtime.batcher import Batcher
 from broker.runtime.poll_requests import Answer, Question
-from broker.store.tables import Instance
 from broker.store.transaction import Snapshot
 from broker.waits import lacks, members, result
 from broker.waits.lacks import Lack
@@ -14,6 +14,11 @@ from broker.waits.members import Member
 from broker.waits.request import WaitRequest
 from broker.waits.result import Pending, Result
 from broker.waits.wait import Wait
+
+_WITH_REF = members.ALL.filter_by(ref=bindparam("ref"))
+_NAMED = members.ALL.filter_by(
+    project=bindparam("project"), zone=bindparam("zone"), name=bindparam("name"), gone_at=None
+)
 
 
 class VmWait(Wait):
@@ -62,10 +67,11 @@ def _judge(db: Snapshot, request: WaitRequest, answer: Answer) -> Result:
 def _the_vm(db: Snapshot, request: WaitRequest, answer: Answer) -> Member | None:
     """The one with the id asked for, or the one that Compute showed, or the newest of the name."""
     if request.instance_id:
-        query = members.ALL.where(Instance.ref == request.ref(request.instance_id))
+        found = members.load(db, _WITH_REF, ref=request.ref(request.instance_id))
     else:
-        query = request.selector.narrow(members.ALL, OWNER)
-    found = members.load(db, query)
+        found = members.load(
+            db, _NAMED, project=request.project, zone=request.zone, name=request.name
+        )
     if not request.instance_id and answer.found is not None:
         found = [vm for vm in found if vm.instance_id == answer.found]
     return max(found, key=lambda vm: vm.created_at, default=None)

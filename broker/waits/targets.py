@@ -17,6 +17,8 @@ from broker.waits.members import Member
 
 MAX_ANSWER_MIB = 64
 
+_APPROVED_KEYS = select(Key.ref, Key.public_key).where(Key.state == KeyState.APPROVED)
+
 Value = str | dict[str, str]
 # Gives the value of each VM that has it, by ref.
 Values = Callable[[Snapshot, Sequence[Member]], Mapping[str, Value]]
@@ -33,8 +35,7 @@ class Target(NamedTuple):
 
 
 def _approved_keys(db: Snapshot, vms: Sequence[Member]) -> dict[str, str]:
-    approved = select(Key.ref, Key.public_key).where(Key.state == KeyState.APPROVED)
-    return dict(queries.rows_for(db, approved, Key.ref, [vm.ref for vm in vms]))
+    return dict(queries.rows_for(db, _APPROVED_KEYS, Key.ref, [vm.ref for vm in vms]))
 
 
 def _converged(db: Snapshot, vms: Sequence[Member]) -> dict[str, str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from pydantic import Field
-from sqlalchemy import ColumnElement, Select, and_, false, func, or_, select, text
+from sqlalchemy import ColumnElement, and_, false, func, or_, select, text
 from sqlalchemy.orm import selectinload
 
 from broker.dashboard import wording
@@ -78,7 +78,7 @@ def find(db: Snapshot, who: Principal, wanted: Search, size: int = PAGE_SIZE) ->
     return found._replace(rows=load(db, [row.ref for row in found.rows]))
 
 
-def paged(db: Snapshot, query: Select[*tuple[Any, ...]], page: int, size: int = PAGE_SIZE) -> Found:
+def paged(db: Snapshot, query: queries.Query, page: int, size: int = PAGE_SIZE) -> Found:
     skipped = (page - 1) * size
     rows = db.session.execute(query.offset(skipped).limit(size)).all()
     total = len(rows)
