@@ -73,7 +73,8 @@ class Server(uvicorn.Server):
             connection = connections.Connection(
                 self._connections, config=self.config, server_state=self.server_state
             )
-            connection.opening = asyncio.create_task(self._open(connection, peer))
+            # At once, since a task that is cancelled before it starts would leave the socket open.
+            connection.opening = asyncio.create_task(self._open(connection, peer), eager_start=True)
 
     async def _open(self, connection: connections.Connection, peer: socket.socket) -> None:
         try:

@@ -131,7 +131,8 @@ def test_a_connection_counts_before_its_handshake(start_broker, dial, certify, m
     monkeypatch.setattr(connections, "REQUEST_SECONDS", 600)
     tls = certify()
     broker = start_broker(**tls)
-    silent = [dial(broker) for _ in range(20)]
+    with broker.stalled():  # so that some are dropped in the same step that accepts them
+        silent = [dial(broker) for _ in range(20)]
     assert all(map(is_closed, silent[:-5]))
     trusting = ssl.create_default_context(cafile=tls["tls_cert"])
     with trusting.wrap_socket(dial(broker), server_hostname="127.0.0.1") as peer:

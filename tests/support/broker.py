@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -37,10 +38,11 @@ on_both_databases = pytest.mark.parametrize("backend", ["sqlite", "postgresql"])
 
 def eventually(check, seconds=30):
     """Poll until `check` gives something true, and return that."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (result := check()):
-        assert time.monotonic() < deadline, f"still {result!r} after {seconds} s"
-        time.sleep(0.03)
+        waited = time.monotonic() - began
+        assert waited < seconds, f"still {result!r} after {seconds} s"
+        time.sleep(min(0.03 + waited / 20, 0.3))  # or polling would slow down what it waits for
     return result
 
 
@@ -85,7 +87,7 @@ class Broker:
 
         async def run():
             stop, loop = asyncio.Event(), asyncio.get_running_loop()
-            self._stop = lambda: loop.call_soon_threadsafe(stop.set)
+            self._soon, self._stop = loop.call_soon_threadsafe, stop
             try:
                 await service.run(config.Settings(**self.settings), stop, started.put)
             except Exception as error:
@@ -100,9 +102,18 @@ class Broker:
 
     def stop(self):
         if self._thread:
-            self._stop()
+            self._soon(self._stop.set)
             self._thread.join()
             self._thread = None
+
+    @contextmanager
+    def stalled(self):
+        """Keeps its event loop from running."""
+        both = threading.Barrier(2, timeout=30)
+        self._soon(lambda: (both.wait(), both.wait()))
+        both.wait()
+        yield
+        both.wait()
 
     def restart(self, **changes):
         self.stop()
