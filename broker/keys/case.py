@@ -3,13 +3,24 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from typing import Annotated, TypedDict
+
+from pydantic import Field
 
 from broker.config import Source
-from broker.keys.facts import ApprovedFacts
 from broker.keys.reasons import Reason
 from broker.model import Flag, KeyState, Principal, Revocation
 
 NEVER = datetime.min.replace(tzinfo=UTC)
+
+
+class ApprovedFacts(TypedDict):
+    source: Annotated[str, Field(examples=["acme-prod"])]
+    service_account: str | None
+    group: str | None
+    labels: Annotated[dict[str, str], Field(examples=[{"salt": "minion", "role": "db"}])]
+    taken_at: Annotated[str, Field(description="When.", examples=["2027-01-04T10:00:00Z"])]
+    taken_by: Annotated[str | None, Field(description="Null for the broker's own approval.")]
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,8 +13,8 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
-from broker.keys.case import NEVER, Ban, Case, Key, Operator
-from broker.keys.facts import ApprovedFacts, differences
+from broker.keys.case import NEVER, ApprovedFacts, Ban, Case, Key, Operator
+from broker.keys.facts import differences
 from broker.keys.reasons import UNWAIVABLE, Reason, Refusal, explain_reasons
 from broker.model import Flag, KeyState, Principal, Revocation
 from broker.pem import PublishedKey

@@ -5,7 +5,7 @@ from typing import Annotated, cast
 from pydantic import Field
 
 from broker.instances.views import Identity, identity
-from broker.keys.facts import ApprovedFacts
+from broker.keys.case import ApprovedFacts
 from broker.keys.reasons import Reason
 from broker.model import KeyState, Revocation
 from broker.runtime.queries import Time
