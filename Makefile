@@ -1,8 +1,10 @@
 # orjson has no build for a later Python yet.
 PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
+# The tests start hundreds of processes, each of which would else compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 # Many tests mostly wait for a server, so more run at once than there are cores.
-PYTEST := $(BIN)/pytest -n 4 --dist loadfile
+PYTEST := $(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder
 
 .PHONY: help demo setup setup-all setup-boots test test-boots test-all lint bench soak
 

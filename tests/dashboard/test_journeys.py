@@ -3,6 +3,7 @@
 import json
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.dashboard.browsing import press, press_and_confirm
@@ -217,6 +218,7 @@ def test_an_unknown_address_gets_a_page_but_a_program_gets_json(page, broker, co
     complaints[:] = [said for said in complaints if "404" not in said]
 
 
+@pytest.mark.slow
 def test_the_api_reference_has_examples_that_are_taken_and_a_way_back(page, broker):
     page.goto("/docs")
     expect(page.get_by_text("/v1/wait", exact=True).first).to_be_visible()

@@ -11,7 +11,17 @@ from pathlib import Path
 import pytest
 
 from tests.cli.shell import WITH_BROKER_ON_PATH, background, on_terminal
-from tests.support.broker import KEY, PROJECT, QUICK, STATUS, Broker, free_port, new_key
+from tests.support.broker import (
+    KEY,
+    LABELS,
+    PROJECT,
+    QUICK,
+    STATUS,
+    Broker,
+    eventually,
+    free_port,
+    new_key,
+)
 from tests.support.host import first_path
 
 ROOT = Path(__file__).parents[2]
@@ -23,7 +33,7 @@ RUN = (
 )
 NOT_RUN = {
     r"make ": "it starts these tests, or the demo that tests/cli runs",
-    r"python3 -m venv |\S*pip install ": "tests/cli/test_installed.py installs the package",
+    r"python3\S* -m venv |\S*pip install ": "tests/cli/test_installed.py installs the package",
     r"(\w+=\w+ )?docker |\(umask .* > \.env\)": "needs Docker; tests/boots runs the image",
     r"deploy/install|install |systemctl ": "changes the host; tests/boots runs it on a booted one",
     r"salt(-call|-key)? ": "Salt's own; tests/salt has real masters and minions",
@@ -121,7 +131,13 @@ def test_a_pages_commands_work(page, host, cloud, boot, start_broker, request, m
         cloud.publish(web, KEY, new_key())
         return broker.await_key(web, "held")["fingerprint"]
 
+    def relabel():
+        cloud.relabel(web, {**LABELS, "role": "db"})
+        eventually(lambda: "role" in broker.instance(web)["labels"])
+        return "approve web-1 --yes"
+
     stand_ins = {
+        r"approve db-1": lambda _: relabel(),
         r"/(etc|srv|var)/": lambda found: f"{host}{found[0]}",
         r"127\.0\.0\.1:8080": f"127.0.0.1:{port}",
         r"https://hooks\.example\.com": f"http://127.0.0.1:{free_port()}",

@@ -56,7 +56,8 @@ def test_only_the_new_vms_details_are_fetched(start_broker, cloud):
     cloud.create_members(PROJECT, ZONE, "new", "v1", 20, **OLD)
     eventually(lambda: source(broker)["instances"] == 220)
     assert 20 * 20_000 < max(call.size for call in cloud.calls(since=since)) < 25 * 20_000
-    assert cloud.calls(method="get", since=since) == []
+    # Details are fetched by id. A `get` by name confirms a read.
+    assert [call for call in cloud.calls(method="get", since=since) if call.name.isdigit()] == []
 
 
 def test_new_vms_are_found_though_listings_by_name_are_refused(broker, cloud, monkeypatch):

@@ -6,6 +6,7 @@ from datetime import timedelta
 
 import pytest
 
+from broker.auth.tokens import OWNER
 from broker.instances import outages, sources
 from broker.pollers import replies
 from broker.store.tables import SourceHealth
@@ -108,4 +109,4 @@ def test_a_source_is_not_stale_between_two_slow_listings(start_broker, ago, heal
     with broker.open_database() as database, database.write() as tx:
         row = tx.session.get(SourceHealth, PROJECT)
         row.listed_at, row.listing_seconds = tx.now - timedelta(seconds=ago), 150
-        assert sources._health(tx, row) == health
+        assert sources.describe(tx, OWNER)[0]["health"] == health

@@ -5,13 +5,18 @@ import os
 import subprocess
 from contextlib import ExitStack
 
+import pytest
+
 from broker import pem
 from broker.emulator import Control, Emulator
 from tests.support.broker import COMMAND, KEY, LABELS, PROJECT, QUICK, SOURCE, ZONE, Broker, new_key
 from tests.support.guest import Guest
 from tests.support.salt import Master, eventually, key_pair, minion_settings
+from tests.support.tools import SALT_VERSIONS
 
 NAMES = (f"web-{number}" for number in itertools.count(1))
+# For tests that the version hardly affects, so that `make test` runs them on the newest alone.
+NEWEST_FIRST = [SALT_VERSIONS[1], pytest.param(SALT_VERSIONS[0], marks=pytest.mark.slow)]
 
 
 def id_of(vm):

@@ -5,13 +5,12 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.salt.sites import Site, id_of
+from tests.salt.sites import NEWEST_FIRST, Site, id_of
 from tests.support.broker import KEY
 from tests.support.salt import Minion, eventually, key_pair
-from tests.support.tools import SALT_VERSIONS
 
 
-@pytest.fixture(scope="module", params=SALT_VERSIONS)
+@pytest.fixture(scope="module", params=NEWEST_FIRST)
 def version(request):
     return request.param
 

@@ -6,10 +6,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.salt.sites import Site, fingerprint, id_of
+from tests.salt.sites import NEWEST_FIRST, Site, fingerprint, id_of
 from tests.support.broker import KEY
 from tests.support.salt import Minion, eventually, key_pair
-from tests.support.tools import SALT_VERSIONS
 
 
 @pytest.fixture
@@ -18,7 +17,7 @@ def site(tmp_path):
         yield site
 
 
-@pytest.fixture(params=SALT_VERSIONS)
+@pytest.fixture(params=NEWEST_FIRST)
 def master(site, request):
     return site.master(request.param).start()
 

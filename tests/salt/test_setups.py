@@ -6,12 +6,12 @@ import subprocess
 
 import pytest
 
-from tests.salt.sites import Site, id_of
+from tests.salt.sites import NEWEST_FIRST, Site, id_of
 from tests.support.broker import KEY, SOURCE
 from tests.support.salt import Minion, eventually
-from tests.support.tools import SALT_VERSIONS, tool
+from tests.support.tools import tool
 
-on_both_versions = pytest.mark.parametrize("version", SALT_VERSIONS)
+on_both_versions = pytest.mark.parametrize("version", NEWEST_FIRST)
 
 
 @pytest.fixture
@@ -183,6 +183,7 @@ def test_a_sign_in_attempt_has_its_vm_read_in_a_flood_that_costs_no_calls(site, 
     assert set(reads()) == {vm.name}
 
 
+@pytest.mark.slow
 def test_more_keys_than_one_answer_of_the_feed_holds_all_arrive(site):
     site.broker.restart(compute={**site.broker.settings["compute"], "calls_per_minute": 60_000})
     master = site.master("3008").start()

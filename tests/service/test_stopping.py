@@ -11,7 +11,7 @@ import pytest
 
 from soak.churn import ZONES
 from soak.witnesses import repeats
-from tests.support.broker import KEY, LABELS, PROJECT, eventually, new_key
+from tests.support.broker import KEY, LABELS, PROJECT, eventually, new_key, on_both_databases
 
 on_postgresql = pytest.mark.parametrize("backend", ["postgresql"])
 
@@ -90,7 +90,8 @@ def test_a_database_that_hangs_gives_503_until_it_answers(broker, boot, database
     broker.await_key(boot(attributes={KEY: new_key()}), "approved")
 
 
-@pytest.mark.parametrize("backend", ["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@on_both_databases
 def test_a_kill_amid_1200_booting_vms_loses_and_repeats_nothing(start_broker, cloud):
     keys = {f"vm-{number}": new_key().strip() for number in range(1200)}
     cloud.create_many(

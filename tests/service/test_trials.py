@@ -6,7 +6,9 @@ from soak import kills, outages, replicas, values
 
 
 @pytest.mark.parametrize(
-    "trial", [kills, replicas, values, outages], ids=lambda trial: trial.__name__
+    "trial",
+    [replicas, values, *(pytest.param(each, marks=pytest.mark.slow) for each in (kills, outages))],
+    ids=lambda trial: trial.__name__,
 )
 def test_the_trial_holds(trial):
     results = list(trial.run(quick=True))

@@ -68,7 +68,7 @@ def test_while_compute_fails_no_member_is_confirmed(broker, cloud, later):
 
 
 def test_many_waits_share_their_calls(broker, cloud, later):
-    cloud.configure(latency=0.5)
+    cloud.configure(latency=1.5)
     before = len(cloud.calls(method="aggregatedList"))
     waits = [later(broker.wait, "key", count=1, timeout=100 + n) for n in range(40)]
     assert [len(names(wait.result())) for wait in waits] == [3] * 40

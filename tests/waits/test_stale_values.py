@@ -27,8 +27,10 @@ def stay_unreadable(broker, cloud, vm):
     cloud.fault(method="getGuestAttributes", status=503)
     eventually(lambda: broker.instance(vm)["read_fault"])
     assert broker.http.get(f"{path_of(vm)}/attributes/app/n").text == "1"
+    broker.stop()  # or a good read that is stored late would seem newer than the fault
     with broker.open_database() as database, database.write() as tx:
         tx.session.scalar(select(Instance)).unreadable_since -= timedelta(minutes=6)
+    broker.start()
 
 
 @pytest.mark.parametrize(
