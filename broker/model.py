@@ -42,7 +42,7 @@ class KeyState(StrEnum):
 
 
 class Revocation(StrEnum):
-    """Why a key was revoked. All but `gone` are an operator's doing."""
+    """Why a key was revoked. The broker itself revokes for `gone`, and for a proven rotation."""
 
     GONE = "gone"
     REPLACED = "replaced"

@@ -96,7 +96,11 @@ def masters(as_json: bool) -> None:
 def _state(master: Record) -> str:
     if not master["alive"]:
         return "silent"
-    return "failing" if master["problem"] else "outdated" if master["outdated"] else "ok"
+    if master["problem"]:
+        return "failing"
+    if master["outdated"]:
+        return "outdated"
+    return "degraded" if master["conflicts"] or master["warnings"] else "ok"
 
 
 @salt.command()
@@ -127,7 +131,7 @@ def adopt(pki_dir: Path, keep_ids: bool, yes: bool, as_json: bool) -> None:
     client = Client()
     accepted, unsent = _accepted_keys(pki_dir)
     found = _compare(client, accepted, keep_ids=keep_ids, confirm=False)
-    if any(each["outcome"] in ("no_vm", "differs") for each in found):
+    if any(each["outcome"] in ("no_vm", "differs", "refused") for each in found):
         _read_now(client, _unmatched_vms(client, found))
         found = _compare(client, accepted, keep_ids=keep_ids, confirm=False)
     adoptable = {"matches", "other_id"} if keep_ids else {"matches"}

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from broker.instances import views
 from broker.instances.stages import LinkName
 from broker.keys.reasons import KEY_FLAGS, Reason
 from broker.model import RUNNING, Action, Flag, KeyState, Scope, Stage
@@ -159,4 +160,4 @@ def marks_of(vm: Instance) -> Iterator[Term]:
         yield Term("Wrong minion id", "bad")
     if vm.guest_error:
         yield Term("Boot error", "warn")
-    yield from (FLAGS[Flag(flag)] for flag in (vm.source_flag, vm.key_flag, *vm.read_flags) if flag)
+    yield from (FLAGS[flag] for flag in views.flags(vm))

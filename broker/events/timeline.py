@@ -48,8 +48,8 @@ class Timeline(NamedTuple):
 def read(db: Snapshot, who: Principal, window: Window) -> Timeline:
     wanted = EventFilter.model_construct(**window.filters())  # a malformed name just finds nothing
     query = select(Event.body).where(wanted.matches(db, who))
-    if wanted.instance_id and "/" in (window.vm or ""):
-        query = query.where(Event.ref == window.vm)
+    if place := (window.vm or "").rpartition("/")[0]:
+        query = query.where(Event.ref.startswith(f"{place}/", autoescape=True))
     if window.before is not None:
         query = query.where(Event.revision < window.before)
     bodies = db.session.scalars(query.order_by(Event.revision.desc()).limit(PAGE_SIZE + 1)).all()

@@ -2,14 +2,13 @@
 
 import ipaddress
 import re
-import string
 from contextlib import suppress
 
 from sqlalchemy import ColumnElement, select
 
 from broker.auth import visibility
 from broker.config import Source
-from broker.instances import fixes
+from broker.instances import fixes, minion_ids
 from broker.instances.advice import Finding
 from broker.model import NAME_PATTERN, Principal
 from broker.runtime import queries
@@ -53,24 +52,6 @@ def _place(source: Source, typed: str) -> tuple[str | None, str] | None:
     """The zone and the name of the VM that `typed` would be in this source, if any."""
     if re.fullmatch(NAME_PATTERN, typed):
         return None, typed
-    minion_id = source.minion_id.replace("{hostname}", "{name}.{zone}.c.{project}.internal")
-    for form in (f"{source.project}/{{zone}}/{{name}}", minion_id):
-        found = re.fullmatch(_pattern(form, source), typed)
-        if found and (name := found.groupdict().get("name")):
-            return found.groupdict().get("zone"), name
-    return None
-
-
-def _pattern(template: str, source: Source) -> str:
-    fields = {
-        "name": f"(?P<name>{NAME_PATTERN})",
-        "zone": "(?P<zone>[a-z]+-[a-z]+[0-9]+-[a-z0-9]+)",
-        "instance_id": "[0-9]+",
-        "project": re.escape(source.project_in_ids),
-    }
-    pattern = ""
-    for literal, field, _, _ in string.Formatter().parse(template):
-        pattern += re.escape(literal) + fields.get(field or "", "")
-        if field in ("name", "zone"):  # a template may use one twice
-            fields[field] = f"(?P={field})"
-    return pattern
+    found = minion_ids.fill_in(f"{source.project}/<zone>/<name>", typed)
+    found = found or minion_ids.parts(source, typed)
+    return (found.get("zone"), found["name"]) if "name" in found else None

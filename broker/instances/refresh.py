@@ -7,7 +7,8 @@ from sqlalchemy import select
 
 from broker.auth import visibility
 from broker.config import Source
-from broker.model import INSTANCE_ID_PATTERN, MINION_ID_PATTERN, NAME_PATTERN, Principal
+from broker.instances import minion_ids
+from broker.model import MINION_ID_PATTERN, Principal
 from broker.runtime import poll_requests
 from broker.runtime.batcher import Batcher
 from broker.runtime.poll_requests import PollRequest, Question
@@ -18,12 +19,6 @@ from broker.store.transaction import Snapshot
 REFRESH_SECONDS = 60
 # A minion tries again every ten seconds at most.
 SIGN_IN_SECONDS = 15
-
-_PARTS = {
-    "name": NAME_PATTERN,
-    "instance_id": INSTANCE_ID_PATTERN,
-    "zone": "[a-z]+-[a-z]+[0-9]+-[a-z0-9]+",
-}
 
 
 class Refresher:
@@ -50,12 +45,7 @@ class Refresher:
 
 def locate(source: Source, minion_id: str) -> tuple[str, str] | None:
     """The zone, and the name or instance id, of the VM that a source would give this id."""
-    pattern = re.escape(source.name_minion("<zone>", "<name>", "<instance_id>"))
-    for part, form in _PARTS.items():
-        before, found, after = pattern.partition(f"<{part}>")
-        if found:
-            pattern = f"{before}(?P<{part}>{form}){after.replace(found, f'(?P={part})')}"
-    parts = match.groupdict() if (match := re.fullmatch(pattern, minion_id)) else {}
+    parts = minion_ids.parts(source, minion_id)
     return (parts["zone"], parts.get("name") or parts["instance_id"]) if "zone" in parts else None
 
 

@@ -85,7 +85,7 @@ def describe_removed(db: Snapshot, who: Principal) -> list[SourceView]:
     for fault in (fault for view in described for fault in view["faults"]):
         fault["detail"] += (
             " Until then, deleted VMs keep their approved keys."
-            " To stop watching the project, revoke those with `broker keys reject`."
+            " To stop watching the project, revoke those with `broker keys revoke`."
         )
     return described
 

@@ -95,8 +95,12 @@ def description(vm: tables.Instance) -> Description:
         "attributes_enabled": vm.attributes_enabled,
         "disks": vm.disks,
         "created_at": iso(vm.created_at),
-        "flags": [Flag(flag) for flag in (vm.source_flag, vm.key_flag, *vm.read_flags) if flag],
+        "flags": flags(vm),
     }
+
+
+def flags(vm: tables.Instance) -> list[Flag]:
+    return [Flag(flag) for flag in (vm.source_flag, vm.key_flag, *vm.read_flags) if flag]
 
 
 def instance(vm: tables.Instance, attributes: GuestAttributes, now: datetime) -> Instance:

@@ -1,21 +1,19 @@
 """Counts, by source, the running VMs whose minions are in trouble."""
 
 from collections import Counter
-from datetime import timedelta
 
 from sqlalchemy import ColumnElement, func, select
 
+from broker.instances.advice import BOOT_TAKES
 from broker.model import RUNNING, Principal, Stage
 from broker.runtime import queries
 from broker.store.tables import Instance
 from broker.store.transaction import Snapshot
 
-# In a fleet that keeps growing, some VM is always about to join.
-TIME_TO_JOIN = timedelta(minutes=10)
-
 
 def not_joined(db: Snapshot, who: Principal) -> Counter[str]:
-    overdue = Instance.started_at < db.now - TIME_TO_JOIN
+    # In a fleet that keeps growing, some VM is always about to join.
+    overdue = Instance.started_at < db.now - BOOT_TAKES
     return _running(db, who, overdue & (Instance.stage == Stage.NOT_JOINED))
 
 

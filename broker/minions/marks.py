@@ -75,7 +75,8 @@ def _corrections(db: Snapshot, keys: Sequence[Any]) -> Iterator[tuple[Any, tuple
         ]
         excused = key.join_excused or any(not master.reports_joins for master in having)
         marks = bool(having), excused, key.first_join
-        # A minion must join only while some master reports for its source.
+        # Until it joins, a VM can be ready only if no master reports for its source.
+        # Its stage must be worked out again if `ready` may disagree with that.
         need_changed = not (excused or key.joined_at) and key.ready == bool(by_source[key.source])
         if need_changed or marks != (key.installed, key.join_excused, key.joined_at):
             yield key, marks

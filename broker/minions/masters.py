@@ -119,8 +119,12 @@ def describe(db: Snapshot, who: Principal) -> list[MasterView]:
 def own(db: Snapshot, who: Principal, name: str) -> Master:
     master = db.session.get(Master, name)
     if master is None or not _may_change(db, who, master):
-        raise Problem(404, "unknown_master", f"No master reports as {name}.")
+        raise _unknown(name)
     return master
+
+
+def _unknown(name: str) -> Problem:
+    return Problem(404, "unknown_master", f"No master reports as {name}.")
 
 
 def _may_change(db: Snapshot, who: Principal, master: Master) -> bool:
@@ -186,6 +190,6 @@ def _save(tx: Transaction, who: Principal, name: str, said: Report) -> marks.Sco
 def _delete(tx: Transaction, who: Principal, name: str) -> marks.Scope:
     master = own(tx, who, name)
     if not diagnosis.sees_whole(tx, who, master):
-        raise Problem(404, "unknown_master", f"No master reports as {name}.")
+        raise _unknown(name)
     tx.session.delete(master)  # with its conflicts, and the joins that it reported
     return marks.Scope([source.name for source in tx.settings.sources])

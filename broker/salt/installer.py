@@ -27,7 +27,7 @@ KEPT_HEAD = """\
 # After you change them in the main file, run it again.
 """
 LISTS = ("engines", "engines_dirs", "ext_pillar", "pillar_dirs")
-# The engine's options that come from the command's variables. The others are the operator's.
+# Each install replaces these options. Any other stays, unless the command's variables set it.
 CONNECTION = ("url", "token_file", "audience")
 
 
@@ -248,7 +248,7 @@ class Installation:
         theirs = self.settings.without_ours()
         if not any(map(is_ours, entries(theirs, "ext_pillar"))):
             self.settings.add("ext_pillar", {NAME: {}})
-        # It also decides whether their external pillars beat their pillar files.
+        # ext_pillar_first affects the operator's other external pillars too, so their choice stays.
         chosen = "ext_pillar_first" in theirs and not all(
             map(is_ours, entries(self.before, "ext_pillar"))
         )

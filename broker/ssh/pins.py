@@ -12,6 +12,7 @@ from broker.errors import Problem
 from broker.events.types import EventType
 from broker.instances import listing
 from broker.instances.facts import Reading
+from broker.keys.reasons import Refusal
 from broker.model import Principal, is_ready
 from broker.runtime import queries
 from broker.runtime.jobs import HeldLease
@@ -53,7 +54,7 @@ def accept(
     before = _state(vm)
     try:
         after = rules.accept(before, given.fingerprints, who.name, tx.now)
-    except rules.Refusal as refusal:
+    except Refusal as refusal:
         raise Problem(409, refusal.code, refusal.detail) from None
     _store(tx, vm, before, after, who.name, given.note)
     return describe(vm)

@@ -4,17 +4,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 
+from broker.keys.reasons import Refusal
 from broker.ssh.parsing import KeySet, fingerprints
 
 # Until then, cloud-init may still replace the keys that Google's agent made.
 PIN_AFTER = timedelta(minutes=5)
-
-
-class Refusal(Exception):
-    def __init__(self, code: str, detail: str) -> None:
-        super().__init__(detail)
-        self.code = code
-        self.detail = detail
 
 
 @dataclass(frozen=True, slots=True)

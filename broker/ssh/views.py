@@ -32,8 +32,8 @@ class HostKeys(Identity):
 
 
 def served(row: Any) -> parsing.KeySet:
-    """Takes None, or any row that has these columns of `HostKeys`, even if they are null."""
-    return {} if row is None or row.withheld else row.keys or {}
+    """Takes any row that has these columns of `HostKeys`, even if they are null."""
+    return {} if row.withheld else row.keys or {}
 
 
 def host_keys(vm: Any, row: Any) -> HostKeys:

@@ -63,7 +63,7 @@ NAMED = {
     ),
     "highstate": Target(_converged, "has not published a key", needs_key=True, means_working=True),
     "host_keys": Target(
-        lambda db, vms: hosts.served(db, [vm.ref for vm in vms]),
+        lambda db, vms: hosts.served(db, [vm.ref for vm in vms if vm.selected]),
         "has published no usable SSH host key, or root has not vouched for it",
     ),
 }

@@ -357,6 +357,7 @@ def _index_for_the_dashboard() -> None:
     suspect = (
         "(gone_at IS NULL AND (stage <> 'ready' OR highstate_failed OR source_flag IS NOT NULL"
         " OR key_flag IS NOT NULL OR read_fault IS NOT NULL OR guest_error IS NOT NULL"
+        " OR proof_fault IS NOT NULL"
         """ OR CAST(read_flags AS TEXT) LIKE '["%'"""
         " OR NULLIF(claimed_minion_id, minion_id) = claimed_minion_id))"
     )

@@ -167,3 +167,10 @@ def test_a_successor_cannot_rotate_a_banned_key_away(broker, boot, cloud, vouch)
     fresh = vouch(successor)
     [key] = eventually(lambda: [k for k in broker.keys(successor) if k["public_key"] == fresh])
     assert (key["state"], key["reasons"]) == ("held", ["key_changed"])
+
+
+def test_an_unreadable_port_shows_even_if_its_vm_is_ready(broker, boot, cloud):
+    cloud.fault("no_permission", method="getSerialPortOutput")
+    assert broker.wait("ready", boot(metadata=PROOF, attributes={STATUS: "ready"})).is_success
+    eventually(lambda: broker.get("/v1/sources")["sources"][0]["health"] == "degraded")
+    assert "Serial ports can" in broker.http.get("/").text

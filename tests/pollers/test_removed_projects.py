@@ -1,9 +1,11 @@
 """A project stays watched for deletions while it has approved keys."""
 
 import subprocess
+from datetime import timedelta
 
 import pytest
 
+from broker.store.tables import SourceHealth
 from tests.pollers.test_polling import let_listings_pass
 from tests.support.broker import (
     COMMAND,
@@ -46,6 +48,17 @@ def test_a_deleted_vms_key_is_revoked_after_its_projects_only_source_is_removed(
     assert broker.instance(stranger) is None
 
 
+def test_the_dashboard_shows_one_whose_listings_have_stopped(broker, boot, cloud):
+    broker.await_key(boot(attributes={KEY: new_key()}), "approved")
+    broker.stop()
+    with broker.open_database() as database, database.write() as tx:
+        tx.session.get(SourceHealth, PROJECT).listed_at -= timedelta(hours=1)
+    cloud.fault("hang", project=PROJECT)
+    broker.restart(sources=ELSEWHERE)
+    eventually(lambda: [each for each in removed(broker) if each["health"] == "stale"])
+    assert "Listings have stopped" in broker.http.get("/sources").text
+
+
 def test_one_that_cannot_be_listed_needs_attention_until_its_keys_are_revoked(broker, boot, cloud):
     vm = boot(attributes={KEY: new_key()})
     key = broker.await_key(vm, "approved")
@@ -55,7 +68,7 @@ def test_one_that_cannot_be_listed_needs_attention_until_its_keys_are_revoked(br
 
     [fault] = eventually(lambda: [f for each in removed(broker) for f in each["faults"]])
     assert "compute.instances.list" in fault["detail"]
-    assert "broker keys reject" in fault["detail"]
+    assert "broker keys revoke" in fault["detail"]
     failing = 'broker_source_health{health="failing",source="acme-prod (removed)"} 1.0'
     assert failing in broker.http.get("/metrics").text
     variables = {"BROKER_URL": broker.url, "BROKER_TOKEN": broker.token}
@@ -64,7 +77,7 @@ def test_one_that_cannot_be_listed_needs_attention_until_its_keys_are_revoked(br
     browser = broker.client(broker.token)
     assert browser.post("/sign-in", data={"token": broker.token}).status_code == 303
     assert "The source acme-prod (removed) is failing" in browser.get("/").text
-    assert "broker keys reject" in browser.get("/sources").text
+    assert "broker keys revoke" in browser.get("/sources").text
     limited = broker.client(broker.create_token("test", "read", projects=["acme-test"]))
     assert PROJECT not in limited.get("/v1/sources").text + limited.get("/metrics").text
 

@@ -125,6 +125,15 @@ def test_a_missing_token_file_is_named(options, token_file):
         Broker(options).call("GET", "keys")
 
 
+def test_a_new_token_waits_for_the_next_listing(server, options, token_file):
+    broker = Broker(options)
+    before = broker.headers()
+    token_file.write_text("wider")
+    assert broker.headers() == before
+    broker.forget_credentials()
+    assert broker.headers()["Authorization"] == "Bearer wider"
+
+
 def test_the_token_is_read_again_when_refused(server, options, token_file):
     broker = Broker(options)
     server.answer = 401, '{"detail": "This token was revoked."}'

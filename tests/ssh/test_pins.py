@@ -167,5 +167,8 @@ def test_a_wait_ends_when_there_is_a_key_to_serve(broker, cloud, boot):
         cloud.publish(vm, HOST_KEY, key)
         assert one.result().json()["value"] == {ED25519: f"{ED25519} {key}"}
         assert fleet.result().json()["instances"][0]["value"] == {ED25519: f"{ED25519} {key}"}
+    cloud.relabel(vm, {})
+    eventually(lambda: broker.instance(vm)["stage"] == "not_selected")
+    assert broker.wait("host_keys", vm).json()["code"] == "not_selected"
     off = broker.wait("host_keys", boot("off", guest_attributes=False))
     assert (off.status_code, off.json()["code"]) == (424, "attributes_disabled")

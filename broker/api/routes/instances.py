@@ -24,7 +24,7 @@ class Refresh(queries.Request):
     )
 
     minion_id: str | None = Field(None, max_length=253)
-    """Counts only for a listed VM that has no pinned key, or that demands proof."""
+    """Ignored for a VM that has a pinned key and demands no proof."""
     project: queries.Project | None = None
     zone: queries.Name | None = None
     name: queries.Name | None = None

@@ -1,1 +1,1 @@
-"""The pages. Like the API's routes, they name a scope, call `fleet`, and shape the answer."""
+"""The pages. Like the API's routes, each names a scope, calls a subject, and renders the result."""

@@ -57,6 +57,11 @@ class Broker:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.credentials: tuple[Json, ssl.SSLContext | None, float] | None = None
+        self.stored_token = ""
+
+    def forget_credentials(self) -> None:
+        """Only now is `token_file` read again, since a new token may see keys not yet listed."""
+        self.credentials, self.stored_token = None, ""
 
     def call(self, method: str, path: str, body: Json | None = None, **query: Any) -> Any:
         credentials = self.credentials
@@ -69,14 +74,16 @@ class Broker:
             answer = send(method, url, headers, json.dumps(body) if body else None, tls)
             return json.loads(answer or "null")
         except Problem:
-            self.credentials = None  # they may have been replaced
+            self.forget_credentials()  # they may have been replaced
             raise
         except ValueError as error:
             raise Problem(f"{self.options.url} is no broker: {error}. Check url.") from error
 
     def headers(self) -> Json:
         options, headers = self.options, {"Content-Type": "application/json"}
-        headers["Authorization"] = self.bearer(options.audience, "token_file")
+        headers["Authorization"] = self.stored_token or self.bearer(options.audience, "token_file")
+        if not options.audience:
+            self.stored_token = headers["Authorization"]
         # Identity-Aware Proxy takes this one, and leaves the other to the broker.
         if options.iap_client_id or options.iap_token_file:
             headers["Proxy-Authorization"] = self.bearer(options.iap_client_id, "iap_token_file")

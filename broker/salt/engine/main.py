@@ -53,8 +53,9 @@ class Engine:
         # Finish what a crash cut short, and any rotation that is due, even with the broker down.
         self.take([], () if self.statuses else accepted)
         self.knows_keys.set()
-        # Before the listing, since another master of a cluster may add newer ones meanwhile.
+        # Read these first, or a key that another master of a cluster adds would look forgotten.
         approvals = self.master.approvals()
+        self.broker.forget_credentials()
         listing = self.broker.call("GET", "keys", state="all", source=sources)
         listed = {key["minion_id"] for key in listing["keys"] if key["state"] == "approved"}
         forgotten = {each for each in approvals if each.minion_id not in listed}

@@ -67,8 +67,9 @@ class Minions:
             if decision.outcome == "approved":
                 self.ids[record["fingerprint"]] = decision.minion_id
                 self.queue(self.repeats, decision)
-            elif decision.outcome == "gone":
-                self.ids.pop(record["fingerprint"], None)
+            elif self.ids.get(record["fingerprint"]) == decision.minion_id:
+                del self.ids[record["fingerprint"]]
+            if decision.outcome == "gone":
                 self.work.put(partial(self.path(decision).unlink, missing_ok=True))
 
     def note(self) -> None:

@@ -15,6 +15,7 @@ from broker.store.tables.ssh import HostKeys
 SUSPECT = (
     "(gone_at IS NULL AND (stage <> 'ready' OR highstate_failed OR source_flag IS NOT NULL"
     " OR key_flag IS NOT NULL OR read_fault IS NOT NULL OR guest_error IS NOT NULL"
+    " OR proof_fault IS NOT NULL"
     """ OR CAST(read_flags AS TEXT) LIKE '["%'"""
     " OR NULLIF(claimed_minion_id, minion_id) = claimed_minion_id))"
 )
