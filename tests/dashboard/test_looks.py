@@ -1,5 +1,6 @@
 """Every page, filled with awkward text: accessible, inert, and no wider than a phone."""
 
+import pytest
 from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect
 
@@ -30,6 +31,7 @@ def test_the_pages_of_an_empty_broker(page):
         check(page)
 
 
+@pytest.mark.slow
 def test_the_pages_of_a_troubled_fleet(page, broker, boot, cloud):
     hook = {"url": f"http://127.0.0.1:{free_port()}/{'w' * 200}", "description": MARKUP}
     endpoint = broker.http.post("/v1/webhooks", json=hook).json()["id"]

@@ -115,6 +115,7 @@ def test_the_provider_creates_edits_and_deletes_an_instance(workspace, cloud, pr
     assert cloud.instances(project) == []
 
 
+@pytest.mark.slow
 def test_the_provider_resizes_and_replaces_an_instance_and_attaches_disks(
     workspace, cloud, project
 ):

@@ -55,6 +55,7 @@ def test_filters_pass_only_their_events_and_the_cursor_passes_the_rest(
     assert [receiver.revisions for receiver in receivers] == expected
 
 
+@pytest.mark.slow
 @on_both_databases
 def test_nothing_is_lost_with_the_receiver_down_and_the_broker_killed(
     start_broker, receiver, boot, cloud

@@ -183,6 +183,7 @@ def test_a_limited_token_neither_reads_nor_reports_on_other_projects(broker, clo
     assert limited.post(f"{shared.path}/minions", json={"minions": []}).status_code == 404
 
 
+@pytest.mark.slow
 @on_both_databases
 def test_one_projects_masters_cannot_stop_anothers(broker, minion):
     broker.restart(sources=[SOURCE, {**SOURCE, "project": "noisy"}])

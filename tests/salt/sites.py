@@ -15,8 +15,8 @@ from tests.support.salt import Master, eventually, key_pair, minion_settings
 from tests.support.tools import SALT_VERSIONS
 
 NAMES = (f"web-{number}" for number in itertools.count(1))
-# For tests that the version hardly affects, so that `make test` runs them on the newest alone.
-NEWEST_FIRST = [SALT_VERSIONS[1], pytest.param(SALT_VERSIONS[0], marks=pytest.mark.slow)]
+# `make test` runs these on the newest alone. The boots and `make test-all` have both.
+QUICK_VERSIONS = [SALT_VERSIONS[1], pytest.param(SALT_VERSIONS[0], marks=pytest.mark.slow)]
 
 
 def id_of(vm):

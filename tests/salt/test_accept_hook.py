@@ -12,14 +12,14 @@ import yaml
 from standardwebhooks import Webhook
 
 from tests.salt.records import record
-from tests.salt.sites import NEWEST_FIRST, Site, id_of
+from tests.salt.sites import QUICK_VERSIONS, Site, id_of
 from tests.support.broker import free_port
 from tests.support.salt import Master, eventually, listening
 
 EXAMPLE = Path(__file__).parents[2] / "examples/accept-hook"
 
 
-@pytest.fixture(scope="module", params=NEWEST_FIRST)
+@pytest.fixture(scope="module", params=QUICK_VERSIONS)
 def hook(request, tmp_path_factory):
     allowed = {"allow_networks": ["127.0.0.0/8"]}
     with Site(tmp_path_factory.mktemp("site"), webhooks=allowed) as site:

@@ -1,10 +1,13 @@
 """A real Salt master cluster: two masters on one key folder, each with an engine."""
 
+import pytest
+
 from tests.salt.sites import Site, fingerprint, id_of
 from tests.support.broker import KEY
 from tests.support.salt import Minion, eventually, form_cluster
 
 
+@pytest.mark.slow
 def test_every_file_holds_its_own_key_and_a_revoked_one_stays_out(tmp_path):
     with Site(tmp_path, compute={"calls_per_minute": 60_000}) as site:
         one, other = masters = [site.master("3008") for _ in range(2)]

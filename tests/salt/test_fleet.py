@@ -5,12 +5,12 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.salt.sites import NEWEST_FIRST, Site, id_of
+from tests.salt.sites import QUICK_VERSIONS, Site, id_of
 from tests.support.broker import KEY
 from tests.support.salt import Minion, eventually, key_pair
 
 
-@pytest.fixture(scope="module", params=NEWEST_FIRST)
+@pytest.fixture(scope="module", params=QUICK_VERSIONS)
 def version(request):
     return request.param
 
@@ -137,6 +137,7 @@ def test_a_rotated_key_is_back_after_one_approval(site, master, join):
     assert master.key(minion_id) == guest.public_key != old_key
 
 
+@pytest.mark.slow
 def test_two_clones_join_and_the_original_stays(site, master, join):
     original = join()
     metadata = site.metadata_for(master)
@@ -199,6 +200,7 @@ def test_a_sign_in_that_finds_its_key_gone_brings_it_back(site, master, keep):
     eventually(lambda: master.starts(minion.id))
 
 
+@pytest.mark.slow
 def test_a_working_fleet_is_adopted_with_no_minion_dropping_off(site, master, keep):
     fleet = {}
     for own_id in (None, "legacy-db"):

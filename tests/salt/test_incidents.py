@@ -5,6 +5,8 @@ import shlex
 from contextlib import ExitStack
 from pathlib import Path
 
+import pytest
+
 from tests.salt.sites import Site, id_of
 from tests.support.broker import KEY, LABELS, PROJECT, SOURCE, ZONE
 from tests.support.salt import Minion, eventually
@@ -54,6 +56,7 @@ def test_the_runbook_cuts_a_group_off_keeps_replacements_out_and_lets_them_in(tm
         assert next(steps, None) is None
 
 
+@pytest.mark.slow
 def test_a_master_learns_the_revocation_of_a_key_that_has_left_its_sources(tmp_path):
     dev = {**SOURCE, "name": "dev", "labels": {"env": "dev"}}
     prod = {**SOURCE, "name": "prod", "labels": {"env": "prod"}}

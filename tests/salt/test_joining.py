@@ -4,16 +4,15 @@ import shutil
 
 import pytest
 
-from tests.salt.sites import Site, fingerprint, id_of
+from tests.salt.sites import QUICK_VERSIONS, Site, fingerprint, id_of
 from tests.support.broker import KEY, STATUS, path_of
 from tests.support.salt import Minion, eventually
-from tests.support.tools import SALT_VERSIONS
 
 FAILS = "fine: test.succeed_with_changes\nmigrate: {test.fail_without_changes: [comment: secret]}"
 PASSES = "fine: test.succeed_with_changes"
 
 
-@pytest.fixture(scope="module", params=SALT_VERSIONS)
+@pytest.fixture(scope="module", params=QUICK_VERSIONS)
 def site(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
     with Site(folder) as site:

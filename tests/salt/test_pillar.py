@@ -4,10 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.salt.sites import NAMES, Site, id_of
+from tests.salt.sites import NAMES, QUICK_VERSIONS, Site, id_of
 from tests.support.broker import KEY, LABELS, PROJECT, SOURCE, ZONE
 from tests.support.salt import Minion, eventually
-from tests.support.tools import SALT_VERSIONS
 
 EXAMPLE = Path(__file__).parents[2] / "examples/role-secrets/pillar"
 DB, WEB = (f"{role}@acme-prod.iam.gserviceaccount.com" for role in ("db", "web"))
@@ -21,7 +20,7 @@ def site(tmp_path_factory):
         yield site
 
 
-@pytest.fixture(scope="module", params=SALT_VERSIONS)
+@pytest.fixture(scope="module", params=QUICK_VERSIONS)
 def master(request, site):
     with site.master(request.param).serve_pillar(EXAMPLE) as master:
         yield master.start()
@@ -99,7 +98,7 @@ def test_a_key_accepted_by_hand_gets_no_facts_even_under_an_approved_id(master, 
             assert stranger.pillar(sent=CLAIM) == {}
 
 
-@pytest.mark.parametrize("version", SALT_VERSIONS)
+@pytest.mark.parametrize("version", QUICK_VERSIONS)
 def test_a_cache_keeps_no_old_role_and_faults_are_loud(site, version, new_minion):
     with site.master(version, pillar_cache=True).serve_pillar(EXAMPLE).start() as master:
         vm, db = new_minion(master, DB, role="db")

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.salt.sites import NEWEST_FIRST, Site, fingerprint, id_of
+from tests.salt.sites import QUICK_VERSIONS, Site, fingerprint, id_of
 from tests.support.broker import KEY
 from tests.support.salt import Minion, eventually, key_pair
 
@@ -17,7 +17,7 @@ def site(tmp_path):
         yield site
 
 
-@pytest.fixture(params=NEWEST_FIRST)
+@pytest.fixture(params=QUICK_VERSIONS)
 def master(site, request):
     return site.master(request.param).start()
 

@@ -6,12 +6,12 @@ import subprocess
 
 import pytest
 
-from tests.salt.sites import NEWEST_FIRST, Site, id_of
+from tests.salt.sites import QUICK_VERSIONS, Site, id_of
 from tests.support.broker import KEY, SOURCE
 from tests.support.salt import Minion, eventually
 from tests.support.tools import tool
 
-on_both_versions = pytest.mark.parametrize("version", NEWEST_FIRST)
+on_both_versions = pytest.mark.parametrize("version", QUICK_VERSIONS)
 
 
 @pytest.fixture

@@ -44,6 +44,7 @@ def frozen(url):
             os.kill(pid, signal.SIGCONT)
 
 
+@pytest.mark.slow
 def test_open_waits_are_answered_although_compute_hangs(start_broker, boot, cloud):
     vm, broker = boot(), start_broker(process=True)
     eventually(lambda: broker.instance(vm))

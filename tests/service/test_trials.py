@@ -7,7 +7,7 @@ from soak import kills, outages, replicas, values
 
 @pytest.mark.parametrize(
     "trial",
-    [replicas, values, *(pytest.param(each, marks=pytest.mark.slow) for each in (kills, outages))],
+    [values, *(pytest.param(each, marks=pytest.mark.slow) for each in (kills, outages, replicas))],
     ids=lambda trial: trial.__name__,
 )
 def test_the_trial_holds(trial):

@@ -46,6 +46,7 @@ def source(tmp_path):
         yield database
 
 
+@pytest.mark.slow
 @on_both_databases
 def test_a_backup_taken_under_churn_is_one_moment(broker, cloud, tmp_path):
     files = [tmp_path / f"backup {number}?.db" for number in range(3)]

@@ -9,7 +9,7 @@ from tests.support.terraform import Terraform
 SOURCES = Path(__file__).parents[2] / "terraform"
 
 
-@pytest.fixture(params=["terraform", "tofu"])
+@pytest.fixture(params=["terraform", pytest.param("tofu", marks=pytest.mark.slow)])
 def program(request):
     return request.param
 

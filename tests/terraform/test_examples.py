@@ -13,11 +13,6 @@ from tests.support.container import run_container
 from tests.support.guest import Guest
 
 
-@pytest.fixture(params=["terraform", pytest.param("tofu", marks=pytest.mark.slow)])
-def program(request):
-    return request.param
-
-
 @pytest.fixture
 def example(workspace, broker):
     def example(name, **variables):
@@ -60,6 +55,7 @@ def disks_of(broker):
     return disks_of
 
 
+@pytest.mark.slow
 def test_a_minions_key_reaches_the_masters_configuration_in_one_apply(
     example, waiting_apply, power_on, cloud, tmp_path
 ):

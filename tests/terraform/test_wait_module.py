@@ -144,7 +144,6 @@ def test_a_timeout_stops_the_apply_with_one_explanation_and_destroy_still_works(
     stack.destroy()
 
 
-@pytest.mark.parametrize("program", ["terraform", pytest.param("tofu", marks=pytest.mark.slow)])
 def test_the_pages_commands_work_while_the_broker_is_down(
     stack, waiting_apply, refusal, cloud, boot, broker_down
 ):
