@@ -3,7 +3,7 @@
 import re
 import uuid
 
-from sqlalchemy import select
+from sqlalchemy import bindparam, select
 
 from broker.auth import visibility
 from broker.config import Source
@@ -19,6 +19,11 @@ from broker.store.transaction import Snapshot
 REFRESH_SECONDS = 60
 # A minion tries again every ten seconds at most.
 SIGN_IN_SECONDS = 15
+
+_MAY = Instance.selected & (Instance.proof_demanded | ~Instance.keys.any(Key.pinned))
+_WITH_MINION_ID = select(Instance.project, Instance.zone, Instance.name, _MAY.label("may")).where(
+    Instance.minion_id == bindparam("minion_id"), Instance.gone_at.is_(None)
+)
 
 
 class Refresher:
@@ -51,11 +56,7 @@ def locate(source: Source, minion_id: str) -> tuple[str, str] | None:
 
 def _may_get_a_key(db: Snapshot, minion_id: str) -> set[tuple[str, str, str]]:
     """The known VMs with this id that may. If none has the id, the places that it names."""
-    may = Instance.selected & (Instance.proof_demanded | ~Instance.keys.any(Key.pinned))
-    query = select(Instance.project, Instance.zone, Instance.name, may.label("may")).where(
-        Instance.minion_id == minion_id, Instance.gone_at.is_(None)
-    )
-    if known := db.session.execute(query).all():
+    if known := db.connection.execute(_WITH_MINION_ID, {"minion_id": minion_id}).all():
         return {(vm.project, vm.zone, vm.name) for vm in known if vm.may}
     sources = (source for source in db.settings.sources if source.key_attribute)
     return {(s.project, *place) for s in sources if (place := locate(s, minion_id))}

@@ -114,7 +114,7 @@ class KnownVms:
         if change.name == name:
             seen = replace(seen, read_at=self.dated(change.began), reading=change.reading)
         await self.record(seen)
-        state.settle(change)
+        state.stored(change, clock())
         if vm := self.by_ref.get(seen.ref):
             self._on_change(vm)
             if seen.reading:

@@ -44,7 +44,7 @@ class ReadState:
         self.requested: Priority | None = None
         self._only_for_sign_in = False
         self._sign_in_reads = 0
-        self._key_read_at = -math.inf
+        self._key_stored_at = -math.inf
         self.unconfirmed: Change | None = None
         # How many reads in a row have failed.
         self.failures = 0
@@ -66,7 +66,7 @@ class ReadState:
     def is_key_on_its_way(self, now: float, minute: float) -> bool:
         """A minion goes on signing in until its key is on the master. That needs no other read."""
         confirming = self.unconfirmed is not None and self.unconfirmed.has_key
-        return confirming or now < self._key_read_at + minute / 20
+        return confirming or now < self._key_stored_at + minute / 20
 
     def request(self, *, signing_in: bool = False) -> None:
         """Somebody wants a fresh read. One that is already under way doesn't count."""
@@ -111,12 +111,15 @@ class ReadState:
 
     def found_change(self, change: Change) -> None:
         self.unconfirmed = change
-        if change.has_key:
-            self._key_read_at = change.ended
-            if self._only_for_sign_in:
-                self.requested = None
+        if change.has_key and self._only_for_sign_in:
+            self.requested = None
         if change.reading.proof and not change.reading.proof.fault:
             self._sign_in_reads = 0  # root may rotate the key again
+
+    def stored(self, change: Change, now: float) -> None:
+        if change.has_key:
+            self._key_stored_at = now
+        self.settle(change)
 
     def settle(self, change: Change | None) -> None:
         """The change was stored or discarded. A newer one, found meanwhile, stays unconfirmed."""

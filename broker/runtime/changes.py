@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import bindparam, select
 
 from broker.runtime import poll_requests
 from broker.store.columns import Base
@@ -13,6 +13,9 @@ from broker.store.transaction import ChangedVm, Snapshot
 
 # A process that is further behind than this reloads everything instead of catching up.
 KEPT_CHANGES = 2000
+
+_HEAD = select(Head.change_serial, Head.revision)
+_LATER = select(Change.body).where(Change.serial > bindparam("seen"))
 
 
 @dataclass(slots=True)
@@ -35,14 +38,14 @@ class Changes:
 
 def since(db: Snapshot, seen: int | None) -> Changes | None:
     connection = db.connection
-    changes = Changes(*connection.execute(select(Head.change_serial, Head.revision)).one())
+    changes = Changes(*connection.execute(_HEAD).one())
     if changes.serial == seen:
         return None
     if seen is None or not 0 < changes.serial - seen <= KEPT_CHANGES:
         changes.everything = True
         changes.requests.update(poll_requests.load(db))
         return changes
-    for body in connection.scalars(select(Change.body).where(Change.serial > seen)):
+    for body in connection.scalars(_LATER, {"seen": seen}):
         changes.vms += map(ChangedVm._make, body["vms"])
         for table, keys in body["rows"].items():
             changes.rows[table].update(keys)

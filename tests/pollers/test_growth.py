@@ -138,8 +138,8 @@ def test_a_sign_in_counts_again_once_the_master_has_had_time_to_install_the_key(
     state, change = ReadState(), Change(Reading({}, ""), "web-1", 0, 1, has_key=True)
     state.found_change(change)
     assert state.is_key_on_its_way(30, 60)
-    state.settle(change)
-    assert [state.is_key_on_its_way(now, 60) for now in (2, 5)] == [True, False]
+    state.stored(change, 30)  # in a crowd, its confirmation takes a while
+    assert [state.is_key_on_its_way(now, 60) for now in (32, 35)] == [True, False]
 
 
 def test_a_crowd_of_sign_ins_is_confirmed_by_listing_their_names(start_broker, cloud):
