@@ -42,6 +42,7 @@ def run() -> Iterator[Row]:
         with broker.open_database() as database, database.write() as tx:
             for stored in tx.session.scalars(select(Instance)).all():
                 pins.review(tx, stored, published[stored.name])
+            tx.log_entries.clear()  # they would be printed among the results
         environment = command_environment(Path(folder), cloud, broker)
 
         def timed(command: list[object], vms: list[dict]) -> float:

@@ -1,7 +1,7 @@
 """The chain of links from "selected by a source" to "ready". The first broken one is the stage."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, cast
 
 from sqlalchemy import select
 
@@ -13,6 +13,7 @@ LinkName = Literal[
     "selected", "attributes_enabled", "key_published", "approved", "installed", "joined", "ready"
 ]
 
+_REPORTED = "the sources that masters report for"
 _STAGES: dict[LinkName, Stage] = {
     "selected": Stage.NOT_SELECTED,
     "attributes_enabled": Stage.ATTRIBUTES_DISABLED,
@@ -65,4 +66,11 @@ def _needs_salt(db: Snapshot, vm: Instance) -> bool:
 def _must_still_join(db: Snapshot, key: Key) -> bool:
     if key.joined_at or key.join_excused:
         return False
-    return key.installed or any(key.source in s for s in db.session.scalars(select(Master.sources)))
+    return key.installed or key.source in _sources_with_a_master(db)
+
+
+def _sources_with_a_master(db: Snapshot) -> set[str]:
+    """Fetched once in a transaction. One that changes a master restages no VM."""
+    if _REPORTED not in db.session.info:
+        db.session.info[_REPORTED] = set().union(*db.session.scalars(select(Master.sources)))
+    return cast(set[str], db.session.info[_REPORTED])

@@ -17,6 +17,7 @@ from broker.store import tables
 from broker.store.transaction import Snapshot, Transaction
 
 _FIELDS = [field.name for field in fields(Key)]
+_MADE_WAY = "a key was revoked or unpinned"
 _LOGGED = ("minion_id", "source", "fingerprint", "reasons", "overruled", "revoked_because")
 
 
@@ -53,6 +54,9 @@ def needs_event(was: Key | None, key: Key) -> bool:
 def store_key(
     tx: Transaction, vm: tables.Instance, was: Key | None, key: Key, audit: Audit | None
 ) -> None:
+    # The constraints allow one pinned key and one approved key, so the old must be written first.
+    if key.state is not KeyState.REVOKED and tx.session.info.pop(_MADE_WAY, False):
+        tx.session.flush()
     row = vm.keys.get(key.fingerprint) or tables.Key()
     for name in _FIELDS:
         setattr(row, name, getattr(key, name))
@@ -64,9 +68,8 @@ def store_key(
         decided = was and was.decided_at != key.decided_at and (audit or was.state != key.state)
         actor = key.decided_by if decided else None
         _emit(tx, EventType(f"key.{key.state}"), vm, views.key(vm, row), actor, audit)
-    # The constraints allow one pinned key and one approved key, so the old must be written first.
     if was and was.pinned and (not key.pinned or key.state is KeyState.REVOKED):
-        tx.session.flush()
+        tx.session.info[_MADE_WAY] = True
 
 
 def store_ban(tx: Transaction, vm: tables.Instance, ban: Ban, audit: Audit) -> None:
