@@ -2,7 +2,7 @@
 
 from datetime import datetime, timedelta
 
-from sqlalchemy import select
+from sqlalchemy import select, update
 
 from broker.store.tables import Instance, Outage, SourceHealth
 from broker.store.transaction import Snapshot, Transaction
@@ -18,6 +18,12 @@ def places(zone: str) -> list[str]:
 
 def add(tx: Transaction, source: str, extent: str, began_at: datetime) -> None:
     tx.session.merge(Outage(source=source, extent=extent, began_at=began_at, ended_at=tx.now))
+
+
+def end_by_now(tx: Transaction, source: str) -> None:
+    """Once a clock is set back, an outage that it recorded would excuse time yet to come."""
+    ahead = update(Outage).where(Outage.source == source, Outage.ended_at > tx.now)
+    tx.session.execute(ahead.values(ended_at=tx.now))
 
 
 def is_gap(db: Snapshot, listed_at: datetime, until: datetime) -> bool:

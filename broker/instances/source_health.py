@@ -65,6 +65,7 @@ def record_listing(
 ) -> None:
     began_at = tx.now - timedelta(seconds=took)
     for row in _rows(tx, project):
+        outages.end_by_now(tx, row.name)
         if row.listed_at is not None:
             whole = outages.is_gap(tx, row.listed_at, began_at)
             for extent in [""] if whole else {*row.unreachable, *unreachable}:

@@ -35,7 +35,7 @@ def reasons_to_hold(case: Case, key: Key) -> tuple[Reason, ...]:
     last_approval = _last_approval(case)
     # Root had the old private key anyway, so it may change the VM's key, at any age.
     may_replace = case.proof_demanded and key.proven and not _was_turned_away(case)
-    replaces = may_replace and any(k.state is KeyState.APPROVED and k is not key for k in case.keys)
+    replaces = may_replace and any(_gives_way(other, key) for other in case.keys)
     applies = {
         Reason.INVALID_KEY: key.digest is None,
         Reason.BANNED: _standing_ban(case, key) is not None,
@@ -69,6 +69,12 @@ def objections(case: Case, key: Key) -> tuple[Reason, ...]:
         return tuple(r for r in reasons_to_hold(case, key) if r in _RULES_OF_A_SOURCE)
     allowed = _account_is_listed(case) or key.waived_account == (case.service_account or "")
     return () if allowed else (Reason.SERVICE_ACCOUNT,)
+
+
+def _gives_way(old: Key, new: Key) -> bool:
+    """A key that an operator chose while the other was already known is not rotated away."""
+    chosen_over_it = old.approved_by and (old.approved_at or NEVER) > new.first_seen_at
+    return old.state is KeyState.APPROVED and old.id != new.id and not chosen_over_it
 
 
 def _was_turned_away(case: Case) -> bool:
