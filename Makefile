@@ -1,4 +1,3 @@
-# orjson has no build for a later Python yet.
 PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 # The tests start hundreds of processes, each of which would else compile the source again.
