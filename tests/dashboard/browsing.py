@@ -4,7 +4,11 @@ from playwright.sync_api import expect
 
 
 def press(scope, name):
-    scope.get_by_role("button", name=name, exact=True).first.click()
+    """No sooner than the page's scripts have run, since no person is that quick."""
+    button = scope.get_by_role("button", name=name, exact=True).first
+    button.wait_for()
+    button.page.wait_for_load_state()
+    button.click()
 
 
 def press_and_confirm(page, scope, name, note=None):

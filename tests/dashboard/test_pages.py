@@ -169,7 +169,8 @@ def test_approving_many_keys_skips_the_unproven_ones(broker, boot, visit):
     assert "Approve 1 key?" in client.post("/review/approve", data={"key": keys[0]}).text
 
 
-def test_the_events_of_a_vm_leave_out_its_namesake_in_another_zone(broker, client, boot):
+def test_the_events_of_a_vm_leave_out_its_namesake_in_another_zone(broker, visit, boot):
+    client = visit(broker, broker.token)
     here, there = boot(), boot(zone="us-east1-b")
     eventually(lambda: broker.instance(here) and broker.instance(there))
     shown = client.get("/events", params={"vm": f"{here.project}/{here.zone}/{here.name}"}).text
