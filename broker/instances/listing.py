@@ -8,11 +8,11 @@ from itertools import accumulate
 from typing import Any, NamedTuple, TypedDict
 
 from pydantic import Field
-from sqlalchemy import ColumnElement, Text, bindparam, func, select
+from sqlalchemy import ColumnElement, bindparam, func, select
 
 from broker.errors import Problem
 from broker.instances import staleness, views
-from broker.model import Flag, KeyState, Principal, Stage
+from broker.model import Flag, KeyState, Principal, Stage, instance_ref
 from broker.runtime import queries
 from broker.store.tables import Attribute, Instance, Key, Label
 from broker.store.transaction import Snapshot
@@ -100,22 +100,27 @@ class InstanceList(TypedDict):
 
 
 def find(db: Snapshot, who: Principal, address: Address, *, or_gone: bool = False) -> Instance:
-    vm = db.session.scalar(_lookup(_SELECT_MAPPED, address.handle.isdigit()), address._asdict())
+    vm = db.session.scalar(_lookup(_SELECT_MAPPED, address.handle.isdigit()), _parameters(address))
     return _require(vm, who, address, or_gone)
 
 
 def _find_record(db: Snapshot, who: Principal, address: Address) -> Any:
     query = _lookup(_SELECT_SHOWN, address.handle.isdigit())
-    return _require(next(iter(queries.records(db, query, **address._asdict())), None), who, address)
+    found = queries.records(db, query, **_parameters(address))
+    return _require(found[0] if found else None, who, address)
+
+
+def _parameters(address: Address) -> dict[str, str]:
+    return {**address._asdict(), "ref": instance_ref(*address)}
 
 
 @cache
 def _lookup(query: queries.Query, by_id: bool) -> queries.Query:
-    """Its parameters are the fields of an `Address`."""
-    project, zone, handle = (bindparam(field, type_=Text) for field in Address._fields)
     if by_id:
-        return query.where(Instance.ref == project + "/" + zone + "/" + handle)
-    named = query.where(Instance.project == project, Instance.zone == zone, Instance.name == handle)
+        return query.filter_by(ref=bindparam("ref"))
+    named = query.filter_by(
+        project=bindparam("project"), zone=bindparam("zone"), name=bindparam("handle")
+    )
     # Until its deletion is confirmed, a VM can share its name with its successor.
     return named.order_by(Instance.gone_at.is_not(None), Instance.created_at.desc()).limit(1)
 
@@ -202,7 +207,6 @@ def attributes(
 @lru_cache
 def _at(query: queries.Query, path: str) -> queries.Query:
     if path.endswith("/"):
-        return query.where(
-            Attribute.path >= path, Attribute.path < path[:-1] + "0"
-        )  # "0" follows "/"
+        end = path[:-1] + "0"  # "0" follows "/"
+        return query.where(Attribute.path >= path, Attribute.path < end)
     return query.where(Attribute.path == path) if path else query

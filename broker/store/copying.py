@@ -36,7 +36,7 @@ def copy_snapshot(
     """All or nothing: the target commits only once it reads back what the source gave."""
     try:
         with source.read() as db, target.write() as tx:
-            reader, writer = db.connection, tx.session.connection()
+            reader, writer = db.connection, tx.connection
             if _holds_data(writer):
                 raise CannotStart(
                     f"The database {target.backend.name} is not empty. Copy into a new one."
