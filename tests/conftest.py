@@ -83,9 +83,9 @@ def start_broker(cloud, database_url, tmp_path, caplog):
             return running.enter_context(broker)
 
         yield start
-    assert [
-        record.msg for record in caplog.get_records("call") if "job failed" in str(record.msg)
-    ] == []
+    # A job that failed in a test's last moments is logged only as its broker stops.
+    logged = [*caplog.get_records("call"), *caplog.get_records("teardown")]
+    assert [record.msg for record in logged if "job failed" in str(record.msg)] == []
 
 
 @pytest.fixture

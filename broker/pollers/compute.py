@@ -194,7 +194,7 @@ def _credentials_fault(error: GoogleAuthError) -> Fault:
     for cause in (error, error.__cause__):
         if isinstance(cause, TransportError):
             # google-auth reports the metadata server's 404 as it does a failed connection.
-            if re.search(r"/service-accounts/.* Status: 404", str(cause.args[0])):
+            if re.search(r"/service-accounts/.* Status: 404", str(cause)):
                 return faults.no_service_account()
             return faults.no_token(str(error), lasting=False)
     return faults.no_token(str(error), lasting=not error.retryable)

@@ -23,3 +23,4 @@ def sign_in(page, token, address="/"):
     page.get_by_label("Token").fill(token)
     press(page, "Sign in")
     expect(page.get_by_role("heading", name="Fleet")).to_be_visible()
+    page.wait_for_load_state()
