@@ -1,5 +1,6 @@
 """The little that a poller keeps in memory of each VM, to decide when to read it."""
 
+import sys
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, Self
 
@@ -63,11 +64,14 @@ class Tracked:
     def of(cls, vm: Instance | Row[Any], has_key: bool) -> Self:
         values = {name: getattr(vm, name) for name in _COLUMNS}
         values.update({name: values[name].timestamp() if values[name] else 0 for name in _TIMES})
+        values.update({name: sys.intern(values[name]) for name in _REPEATED})
         return cls(**values, has_key=has_key)
 
 
 _COLUMNS = [field.name for field in fields(Tracked) if field.name != "has_key"]
 _TIMES = [field.name for field in fields(Tracked) if field.type is float]
+# Thousands of VMs have the same value, and each listing compares them all.
+_REPEATED = ("zone", "status", "source")
 
 
 def load(db: Snapshot, project: str) -> list[Tracked]:

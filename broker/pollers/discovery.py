@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from broker.instances import outages, source_health
 from broker.instances.tracking import Listed, Tracked
@@ -44,7 +45,7 @@ class Discovery:
         await self.lease.write(source_health.record_listing_start, self.calls.project)
         vms, began = self.vms, clock()
         # A VM that is found meanwhile may be on a page that has passed, so it isn't expected.
-        expected = _Expected(vms.by_ref.values())
+        expected = _Expected(vms.by_ref)
         earlier, self._changes = self._changes, {}
         listed: set[str] = set()
         unreachable: set[str] = set()
@@ -173,16 +174,15 @@ class Discovery:
 class _Expected:
     """The VMs that a listing should show. Within a zone, Compute lists them in order of name."""
 
-    def __init__(self, vms: Iterable[Tracked]) -> None:
-        self.refs: set[str] = set()
-        self._to_come: defaultdict[str, list[tuple[str, str]]] = defaultdict(list)
-        for vm in sorted(vms, key=lambda vm: vm.name, reverse=True):
-            self.refs.add(vm.ref)
-            self._to_come[vm.zone].append((vm.name, vm.ref))
+    def __init__(self, by_ref: dict[str, Tracked]) -> None:
+        self.refs = set(by_ref)
+        self._to_come: defaultdict[str, list[Tracked]] = defaultdict(list)
+        for vm in sorted(by_ref.values(), key=attrgetter("name"), reverse=True):
+            self._to_come[vm.zone].append(vm)
 
     def passed_by(self, page: Page) -> Iterator[str]:
         """The refs that belong on this page, or between it and the one before."""
         for zone, last in {vm.zone: vm.name for vm in page.vms}.items():
             to_come = self._to_come[zone]
-            while to_come and to_come[-1][0] <= last:
-                yield to_come.pop()[1]
+            while to_come and to_come[-1].name <= last:
+                yield to_come.pop().ref

@@ -58,7 +58,8 @@ class ProjectPoller:
             self._tasks.create_task(self._fleets.run())
             self._tasks.create_task(self._batches.run())
             self._tasks.create_task(_every(settings.list_seconds, self._listing_due.set))
-            self._tasks.create_task(_every(TIDY_SECONDS, self._tidy))
+            self._tasks.create_task(_every(settings.minute / 6, self._store_uneventful_reads))
+            self._tasks.create_task(_every(TIDY_SECONDS, self._drop_expired_requests))
             with runtime.listening(lambda changes: self._take(changes.requests)):
                 self._take(await runtime.read(poll_requests.load, project=self._project))
                 while True:
@@ -90,9 +91,11 @@ class ProjectPoller:
         elif "get" in self._health.faults:
             self._lookups.schedule(vm.zone, vm.instance_id, Priority.AWAITED, clock())
 
-    def _tidy(self) -> None:
+    def _drop_expired_requests(self) -> None:
         # Nobody withdraws a refresh request, or the wait of a replica that crashed.
         self._take({request.id: None for request in self._requests if request.expires_at < clock()})
+
+    def _store_uneventful_reads(self) -> None:
         self._tasks.create_task(self._reader.store_uneventful_reads())
 
     def _take(self, requests: Mapping[str, PollRequest | None]) -> None:
