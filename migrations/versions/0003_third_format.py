@@ -359,7 +359,7 @@ def _index_for_the_dashboard() -> None:
         " OR key_flag IS NOT NULL OR read_fault IS NOT NULL OR guest_error IS NOT NULL"
         " OR proof_fault IS NOT NULL"
         """ OR CAST(read_flags AS TEXT) LIKE '["%'"""
-        " OR NULLIF(claimed_minion_id, minion_id) = claimed_minion_id))"
+        " OR claimed_minion_id = NULLIF(claimed_minion_id, minion_id)))"
     )
     charted = ["group", "source", "template", "stage", "status"]
     charted += ["seconds_to_approval", "project", "gone_at"]

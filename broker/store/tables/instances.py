@@ -12,12 +12,13 @@ from broker.store.tables.ssh import HostKeys
 
 # The few VMs that may need attention. A query must use these very words for the database to use
 # their index. With `<>` in the last two terms, PostgreSQL would expect most rows to match.
+# SQLite ignores the index if a comparison has its column on the right.
 SUSPECT = (
     "(gone_at IS NULL AND (stage <> 'ready' OR highstate_failed OR source_flag IS NOT NULL"
     " OR key_flag IS NOT NULL OR read_fault IS NOT NULL OR guest_error IS NOT NULL"
     " OR proof_fault IS NOT NULL"
     """ OR CAST(read_flags AS TEXT) LIKE '["%'"""
-    " OR NULLIF(claimed_minion_id, minion_id) = claimed_minion_id))"
+    " OR claimed_minion_id = NULLIF(claimed_minion_id, minion_id)))"
 )
 
 
