@@ -24,16 +24,21 @@ from broker.instances import listing, observations, source_health
 from broker.instances.facts import Facts, Proof
 from broker.instances.observations import Observation
 from broker.keys import actions, pauses, renames, trust
+from broker.keys.case import Case
 from broker.keys.decisions import Decisions
 from broker.keys.reasons import WAIVED_BY_DEFAULT, Reason
 from broker.model import Action, KeyState, instance_ref
 from broker.pollers import readings
+from broker.ssh import hosts, pins
+from broker.ssh import rules as ssh_rules
 from broker.store import source_names, tables
 from broker.store.database import Database
 from broker.store.transaction import Transaction
 from soak.history_model import LISTED, UNLISTED, Key, Model, Source, Vm
+from soak.host_key_model import Host
 from soak.result import Result
 from tests.support.broker import KEY, ZONE, new_key, pem_of
+from tests.support.ssh import ED25519
 
 PROJECTS = ("prod", "test")
 STEPS = 16
@@ -56,6 +61,8 @@ class History:
         self.model = Model(_keys(), [Source(*place, "-".join(place)) for place in places])
         self.tx, self.random, self.followed = tx, random.Random(seed), 0
         self.backup = None
+        # Apart, so that what happens to host keys doesn't change a seed's other steps.
+        self.ssh_random = random.Random(-seed)
         self.tx.now = datetime.fromtimestamp(START, UTC)
 
     def play(self) -> None:
@@ -275,11 +282,13 @@ class History:
     def observe(self, vm: Vm) -> None:
         seen, record = Observation(ref_of(vm), gone=True), self.model.record(vm)
         if vm.exists:
-            raw = {KEY: vm.published.text} if vm.published else {}
+            vm.ssh.change(self.ssh_random)
+            raw = vm.ssh.attributes | ({KEY: vm.published.text} if vm.published else {})
             reading = readings.of(config.Source(project="any", labels={"env": "*"}), raw)
             counted = vm.vouched if vm.demands_proof else vm.published
             if vm.demands_proof:
-                reading = replace(reading, proof=Proof(counted.text if counted else None))
+                host_keys = vm.ssh.vouched and {ED25519: vm.ssh.vouched}
+                reading = replace(reading, proof=Proof(counted and counted.text, host_keys))
             seen = Observation(ref_of(vm), _facts(vm), read_at=self.tx.now, reading=reading)
             if (
                 counted
@@ -294,8 +303,20 @@ class History:
         self.check()
         if not vm.exists:
             with suppress(Problem):
-                listing.find(self.tx, OWNER, listing.Address(vm.project, ZONE, vm.instance_id))
+                listing.find(self.tx, OWNER, address_of(vm))
                 raise AssertionError(f"a deleted VM is shown as if it lived: {vm}")
+        elif self.model.selecting(vm.project, vm.env):
+            record.host.read(vm.ssh, self.tx.now.timestamp() - vm.created)
+            self.check_host_keys(vm, record.host)
+
+    def check_host_keys(self, vm: Vm, host: Host) -> None:
+        """An operator accepts some of the changes."""
+        shown = hosts.get(self.tx, OWNER, address_of(vm))
+        host.check(shown, demands_proof=vm.demands_proof)
+        if shown["changed"] and self.ssh_random.random() < 0.3:
+            named = pins.Acceptance(fingerprints=list(shown["changed"]["fingerprints"].values()))
+            shown, host.pinned = pins.accept(self.tx, OWNER, address_of(vm), named), host.published
+            host.check(shown, demands_proof=vm.demands_proof)
 
     def check(self) -> None:
         events = self.tx._events[self.followed :]
@@ -310,6 +331,10 @@ class History:
 
 def ref_of(vm: Vm) -> str:
     return instance_ref(vm.project, ZONE, vm.instance_id)
+
+
+def address_of(vm: Vm) -> listing.Address:
+    return listing.Address(vm.project, ZONE, vm.instance_id)
 
 
 def _facts(vm: Vm) -> Facts:
@@ -345,7 +370,7 @@ def first_fault(seeds: Iterable[int], kind: type[History] = History) -> str | No
 
 def broken_rules() -> dict[str, object]:
     """For each rule, a patch that breaks it."""
-    reasons, review = trust.reasons_to_hold, trust.review
+    reasons, review, by_attributes = trust.reasons_to_hold, trust.review, ssh_rules._by_attributes
 
     def without(reason: Reason) -> object:
         def fewer(case, key):
@@ -355,6 +380,9 @@ def broken_rules() -> dict[str, object]:
 
     def rule(name: str, broken: Callable) -> object:
         return mock.patch.object(trust, name, broken)
+
+    def forgetting_the_pin(_, seen):
+        return by_attributes(ssh_rules.State(), seen)
 
     def by_name_alone(case, key):
         return key.source == case.source_name
@@ -374,6 +402,10 @@ def broken_rules() -> dict[str, object]:
         "a project is one source": rule("_has_source", by_project_alone),
         "flags": rule("review", lambda case: replace(review(case), flag=None)),
         "trusting the clock": rule("_next_moment", lambda case: case.now),
+        "facts at a rotation": mock.patch.object(Case, "approved_facts", None),
+        "proof of host keys": mock.patch.object(ssh_rules, "_by_proof", ssh_rules._by_attributes),
+        "pinning host keys": mock.patch.object(ssh_rules, "PIN_AFTER", timedelta(days=9)),
+        "keeping a pin": mock.patch.object(ssh_rules, "_by_attributes", forgetting_the_pin),
         "deleted VMs": mock.patch.object(listing, "find", partial(listing.find, or_gone=True)),
     }
 

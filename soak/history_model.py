@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from soak.host_key_model import Guest, Host
+
 LISTED, UNLISTED = "minion@example.com", "other@example.com"
 
 
@@ -45,6 +47,7 @@ class Vm:
     demands_proof: bool = False
     # The last key that root wrote to the serial port.
     vouched: Key | None = None
+    ssh: Guest = field(default_factory=Guest)
 
 
 @dataclass(eq=False)
@@ -67,6 +70,9 @@ class Record:
     proven: set[Key] = field(default_factory=set)
     # An operator has rejected one of its keys, and has approved none since.
     turned_away: bool = False
+    # The labels and the service account that masters are to serve as its pillar.
+    facts: tuple[dict, str] | None = None
+    host: Host = field(default_factory=Host, repr=False)
 
 
 @dataclass(eq=False)
@@ -172,6 +178,8 @@ class Model:
                     vm.approved = None if vm.approved is past else vm.approved
             if rotated:
                 vm.refused.add(key.fingerprint)
+        if kind == "key.approved":
+            self._check_facts(vm, data["facts"], actor)
         if kind in ("key.rejected", "key.revoked") and actor:
             vm.refused.add(key.fingerprint)
             vm.turned_away |= data["revoked_because"] != "replaced"
@@ -191,6 +199,11 @@ class Model:
         vm.refused.discard(key.fingerprint)
         kept = [past for past in self.memory.approvals if (past.vm, past.key) != (vm, key)]
         self.memory.approvals = [*kept, vm.approved]
+
+    def _check_facts(self, vm: Record, facts: dict, actor: str | None) -> None:
+        if actor or vm.facts is None:
+            vm.facts = vm.described["labels"], vm.described["service_account"]
+        assert (facts["labels"], facts["service_account"]) == vm.facts, f"other facts: {vm}"
 
     def check_at_rest(self, approved: set[tuple[str, str, str]]) -> None:
         """`approved` holds the instance id, fingerprint and source of each key in force."""
