@@ -71,8 +71,8 @@ def test_troubled_vms_come_first_and_are_counted(broker, boot, visit):
     troubled = ["c-late", "d-odd", "e-1", "e-2", "e-3", "e-4"]
     eventually(lambda: names(client) == [*troubled, "b-keyless", "a-fine"])
 
-    assert names(client, flag="oversized") == ["d-odd"]
-    assert names(client, flag="private_key") == []
+    assert names(client, trouble="oversized") == ["d-odd"]
+    assert names(client, trouble="private_key") == []
     front = text_of(client.get("/"))
     for said in (
         "1 key held for review c-late: Published late",

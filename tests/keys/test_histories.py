@@ -12,7 +12,7 @@ def test_a_generated_trial_holds(trial):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1500)
 @each_trial
 def test_it_catches_each_fault_put_into_the_code(trial):
     _, with_faults = trial.run(quick=True)

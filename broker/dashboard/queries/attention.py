@@ -62,7 +62,7 @@ def urgency(now: datetime) -> ColumnElement[int]:
     )
 
 
-def has_flag(flag: Flag) -> ColumnElement[bool]:
+def _has_flag(flag: Flag) -> ColumnElement[bool]:
     among_read_flags = cast(Instance.read_flags, Text).contains(f'"{flag}"')
     return among_read_flags | (Instance.source_flag == flag) | (Instance.key_flag == flag)
 
@@ -110,7 +110,7 @@ def troubles(now: datetime) -> dict[str, Trouble]:
             lambda vm: f"It calls itself {vm.claimed_minion_id}.",
         ),
         **{
-            str(flag): Trouble(has_flag(flag), wording.FLAGS[flag].tone, headline)
+            str(flag): Trouble(_has_flag(flag), wording.FLAGS[flag].tone, headline)
             for flag, headline in wording.FLAG_TROUBLES.items()
         },
         "boot_error": Trouble(

@@ -12,7 +12,7 @@ from sqlalchemy.orm import selectinload
 from broker.dashboard import wording
 from broker.dashboard.queries import attention
 from broker.errors import Problem
-from broker.model import RUNNING, Flag, Principal, Stage
+from broker.model import RUNNING, Principal, Stage
 from broker.runtime import queries
 from broker.store.tables import Instance, Key, Label
 from broker.store.tables.instances import SUSPECT
@@ -43,7 +43,6 @@ class Search(Words):
     stage: Stage | Literal["not_running", "deleted"] | None = None
     source: queries.Text | None = None
     group: queries.Name | None = None
-    flag: Flag | None = None
     trouble: queries.Text | None = None
 
     def conditions(self, db: Snapshot, who: Principal) -> Iterator[ColumnElement[bool]]:
@@ -52,8 +51,6 @@ class Search(Words):
         for field in ("source", "group"):
             if wanted := getattr(self, field):
                 yield getattr(Instance, field) == wanted
-        if self.flag:
-            yield and_(text(SUSPECT), attention.has_flag(self.flag))
         if self.trouble:
             kinds = attention.troubles(db.now)
             if self.trouble not in kinds:
