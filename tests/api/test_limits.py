@@ -87,7 +87,8 @@ def test_the_wait_after_the_last_is_refused_and_the_others_are_answered(
             wait.request("GET", path, headers={"Authorization": f"Bearer {served.token}"})
             waits.append(wait)
         full = f"broker_open_waits {MOST_WAITS}"
-        eventually(lambda: full in served.http.get("/metrics").text, 120)
+        # This request takes its turn behind all of them.
+        eventually(lambda: full in served.http.get("/metrics", timeout=240).text, 240)
 
         refused = served.wait("ready", vm)
         assert refused.status_code == 503
