@@ -16,6 +16,7 @@ from sqlalchemy import select
 
 from broker.auth.tokens import OWNER
 from broker.instances.listing import InstanceFilter
+from broker.pollers.batch_lookups import MAX_FILTER_LENGTH
 from broker.pollers.budget import Priority
 from broker.pollers.calls import Calls
 from broker.pollers.clock import clock
@@ -29,7 +30,6 @@ from broker.store.transaction import Snapshot
 
 # So that one large fleet's listing doesn't hold up the waits for small ones.
 LISTINGS_AT_ONCE = 3
-MAX_NAMES_IN_FILTER = 20
 # If more members than this differ from the listing, they are left to the project's next listing.
 MAX_LOOKUPS = 10
 LOOKUP_SECONDS = 5
@@ -84,9 +84,9 @@ class FleetMembers:
         unchanged: set[str] = set()
         if names:
             shared = dict(set.intersection(*(set(each.items()) for each in labels.values())))
-            few = len(names) <= MAX_NAMES_IN_FILTER
-            prefix = commonprefix(list(names))  # noqa: RUF071 (they are no paths)
-            pattern = "|".join(sorted(names)) if few else f"{prefix}.*"
+            pattern = "|".join(sorted(names))
+            if len(pattern) > MAX_FILTER_LENGTH:
+                pattern = f"{commonprefix(list(names))}.*"  # noqa: RUF071 (they are no paths)
             pages = self.calls.pages(shared, Priority.SETTLED, detailed=False, names=pattern)
             async for page in pages:
                 unchanged.update(vm.ref for vm in map(self.vms.by_listed.get, page.vms) if vm)

@@ -1,5 +1,6 @@
 """A fleet wait answers only with members that Compute has confirmed since it began."""
 
+import httpx
 import pytest
 
 from tests.support.broker import KEY, LABELS, PROJECT, STATUS, ZONE, eventually, new_key
@@ -109,3 +110,17 @@ def test_too_many_failed_members_end_the_wait(broker, cloud, three, later):
     cloud.publish(three[0], STATUS, "ready")
     cloud.delete(three[1])
     assert problem(broker.wait("app/never", count=3, max_failed=0, timeout=2)) == (408, "timeout")
+
+
+def test_a_fleet_whose_names_are_like_the_others_is_confirmed_without_listing_those(
+    start_broker, boot, cloud
+):
+    for n in range(60):
+        boot(f"vm-{n}", group="odd" if n % 2 else "even", attributes={STATUS: "ready"})
+    broker = start_broker(compute=SLEEPY)
+    eventually(lambda: len(broker.get("/v1/instances", stage="ready")["instances"]) == 60)
+    assert len(names(broker.wait("ready", group="odd", count=30))) == 30
+    filters = [httpx.QueryParams(c.query)["filter"] for c in cloud.calls(method="aggregatedList")]
+    asked = next(each for each in filters if "name" in each and "labels" in each)
+    assert "vm-59" in asked
+    assert "vm-58" not in asked
