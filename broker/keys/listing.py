@@ -65,6 +65,9 @@ def page(db: Snapshot, who: Principal, wanted: KeyListing) -> KeyList:
     if wanted.label:
         labelled = listing.InstanceFilter(label=wanted.label).label_matches()
         query = query.where(*map(Instance.label_index.any, labelled))
+    if KeyState.APPROVED in states and not (equal or wanted.cursor):
+        # Always true. Given a place to start, SQLite reads in order and doesn't sort every key.
+        query = query.where(Instance.project > "")
     order: tuple[Any, ...] = (*listing.ORDER, Key.fingerprint)
     if wanted.minion_id and states != {KeyState.APPROVED}:
         order = (_APPROVED_FIRST, *order)
