@@ -4,9 +4,10 @@ import sys
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, Self
 
-from sqlalchemy import Row, select
+from sqlalchemy import select
 
 from broker.instances.facts import Reading
+from broker.runtime import queries
 from broker.store.tables import Instance, Key
 from broker.store.transaction import Snapshot
 
@@ -61,7 +62,8 @@ class Tracked:
         return (reading.digest, proof_digest) != (self.read_digest, self.proof_digest)
 
     @classmethod
-    def of(cls, vm: Instance | Row[Any], has_key: bool) -> Self:
+    def of(cls, vm: Any, has_key: bool) -> Self:
+        """Takes any row that has these columns of `Instance`."""
         values = {name: getattr(vm, name) for name in _COLUMNS}
         values.update({name: values[name].timestamp() if values[name] else 0 for name in _TIMES})
         values.update({name: sys.intern(values[name]) for name in _REPEATED})
@@ -75,8 +77,9 @@ _REPEATED = ("zone", "status", "source")
 
 
 def load(db: Snapshot, project: str) -> list[Tracked]:
-    query = select(Instance.__table__, Instance.keys.any(Key.pinned).label("has_key")).where(
+    columns = (getattr(Instance, name) for name in _COLUMNS)
+    query = select(*columns, Instance.keys.any(Key.pinned).label("has_key")).where(
         Instance.project == project, Instance.gone_at.is_(None)
     )
-    rows = db.session.execute(query.order_by(Instance.started_at))
+    rows = queries.records(db, query.order_by(Instance.started_at))
     return [Tracked.of(row, row.has_key) for row in rows]

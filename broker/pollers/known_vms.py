@@ -64,11 +64,11 @@ class KnownVms:
                 self._forget_name(old)
         if vm.selected:
             self.by_listed[vm.listed] = vm
-        self._on_change(vm)
 
     async def record(self, seen: Observation) -> None:
         if vm := await self._records.submit(seen):
             self.track(vm)
+            self._on_change(vm)
             return
         self.described_at.pop(seen.ref, None)
         if vm := self.by_ref.pop(seen.ref, None):

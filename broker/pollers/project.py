@@ -18,7 +18,7 @@ from broker.pollers.lookups import Lookups
 from broker.pollers.open_requests import OpenRequests
 from broker.pollers.reader import Reader
 from broker.pollers.recent_reads import RecentReads
-from broker.runtime import poll_requests
+from broker.runtime import poll_requests, queries
 from broker.runtime.jobs import HeldLease
 from broker.runtime.poll_requests import Answer, PollRequest, Question
 
@@ -79,8 +79,13 @@ class ProjectPoller:
         if outdated:
             await settings_changes.apply_settings(lease, project)
             await lease.write(source_health.settle_project, project)
-        for vm in await lease.runtime.read(tracking.load, project):
+        stored = await lease.runtime.read(tracking.load, project)
+        for vm in stored:
             self._vms.track(vm, self._recent_reads.restore(vm.ref, vm.read_at - stepped(), began))
+        for some in queries.chunks(stored):
+            for vm in some:
+                self._reader.plan(vm)
+            await asyncio.sleep(0)  # or a large fleet would keep the leases from being renewed
 
     async def _retest_faults(self) -> None:
         """Only a call that works clears its fault, and some calls are rarely made."""

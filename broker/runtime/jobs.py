@@ -39,7 +39,7 @@ class HeldLease:
     async def write[**P, R](
         self, change: Callable[Concatenate[Transaction, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> R:
-        """Like `Fleet.write`, but raises `LeaseLost` and writes nothing after a takeover."""
+        """Like `Runtime.write`, but raises `LeaseLost` and writes nothing after a takeover."""
 
         def fenced(tx: Transaction) -> R:
             leases.check(tx, self.claim)
