@@ -209,13 +209,16 @@ async def carry_out(
     """In short transactions. `shown` holds the outcomes that a preview promised."""
     run = Run(who, action, batch.waive, batch.note, batch.keys)
 
-    def act(tx: Transaction, keys: Sequence[KeyAddress]) -> None:
+    def act(tx: Transaction, keys: Sequence[KeyAddress], is_last: bool) -> Sequence[str]:
         run.begin(tx)
         run.act_on_each(keys, shown)
+        return run.decisions.review_few() if is_last else ()
 
-    for some in queries.chunks(batch.keys, AT_ONCE):
-        await runtime.write(act, some)
-    await run.decisions.review_affected_in_steps(runtime)
+    steps = list(queries.chunks(batch.keys, AT_ONCE))
+    left: Sequence[str] = ()
+    for some in steps:
+        left = await runtime.write(act, some, some is steps[-1])
+    await run.decisions.review_affected_in_steps(runtime, left)
     return run.result()
 
 

@@ -125,6 +125,18 @@ class Decisions:
             for some in queries.chunks(refs):
                 self.review(some)
 
+    def review_few(self, first: Sequence[str] = ()) -> Sequence[str]:
+        """The same for one transaction's worth. Returns the `first` of the next steps.
+
+        Called in an action's own commit, it keeps the pollers from getting to those VMs sooner,
+        which would leave them out of the action's result.
+        """
+        room, refs = AT_ONCE, first or self._take_affected(self.db)
+        while 0 < len(refs) <= room:
+            self.review(refs)
+            room, refs = room - len(refs), self._take_affected(self.db)
+        return refs
+
     async def review_affected_in_steps(self, runtime: Runtime, first: Sequence[str] = ()) -> None:
         """The same in short transactions. If it is cut short, each VM's next read finishes it."""
 

@@ -1,5 +1,6 @@
 """Stops and restarts a source's unattended approvals. Revocations and operators' actions go on."""
 
+from collections.abc import Sequence
 from typing import TypedDict
 
 from broker.auth import visibility
@@ -27,8 +28,14 @@ async def set_paused(
     runtime: Runtime, who: Principal, source: str, paused: bool, note: str | None = None
 ) -> PauseResult:
     made = decisions.Decisions()
-    pause = await runtime.write(store, who, source, paused, note)
-    await made.review_affected_in_steps(runtime, await runtime.read(waiting_vms, source))
+
+    def store_and_review(tx: Transaction) -> tuple[PauseView, Sequence[str]]:
+        pause = store(tx, who, source, paused, note)
+        made.begin(tx)
+        return pause, made.review_few(waiting_vms(tx, source))
+
+    pause, left = await runtime.write(store_and_review)
+    await made.review_affected_in_steps(runtime, left)
     changes = [change for change in made.changes.net() if who.sees(change["project"])]
     return {"source": source, **pause, "changes": changes}
 

@@ -31,6 +31,11 @@ def let_listings_pass(cloud, count=4):
     eventually(lambda: len(cloud.calls(method="aggregatedList", since=since)) >= count)
 
 
+def a_listing_hangs(cloud):
+    listings = cloud.calls(method="aggregatedList")
+    return any(call.status is None and time.time() > call.time + 0.5 for call in listings)
+
+
 def source(broker, index=0):
     return broker.get("/v1/sources")["sources"][index]
 
@@ -145,7 +150,7 @@ def test_a_successors_value_is_never_stored_under_its_predecessor(broker, boot, 
     old = boot()
     eventually(lambda: (broker.instance(old) or {}).get("read_at"))
     listing = cloud.fault("hang", method="aggregatedList")
-    let_listings_pass(cloud, 1)
+    eventually(lambda: a_listing_hangs(cloud))
     new = cloud.recreate(old)
     cloud.publish(new, KEY, new_key())
     broker.await_key(new, "approved")
