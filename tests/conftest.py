@@ -1,5 +1,6 @@
 """Fixtures for all tests: an emulated cloud, a database, and brokers on both."""
 
+import gc
 import logging
 import os
 import subprocess
@@ -23,6 +24,11 @@ from tests.support.tools import tool  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """As `broker serve` does. Else the collector walks every library, and brokers stand still."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
