@@ -132,7 +132,7 @@ def test_a_malformed_query_gets_one_line_at_once(cli, broker):
 
 def test_looking_for_a_bare_name_spends_no_calls(cli, broker, cloud):
     cli("wait", "nobody", "--project", PROJECT, "--timeout", 0.5).error(Exit.TIMEOUT)
-    assert {call.method for call in cloud.calls()} == {"aggregatedList"}
+    assert {call.method for call in eventually(cloud.calls)} == {"aggregatedList"}
 
 
 def test_external_gives_a_missing_fact_as_empty_text(cli, minion):
