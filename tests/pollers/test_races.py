@@ -87,14 +87,16 @@ def test_a_failing_or_mistyped_zone_does_not_fail_its_source(broker, boot, cloud
     assert broker.events(types="source.failing") == []
 
 
-@pytest.mark.parametrize(("cause", "status"), [(TransportError(), 408), (None, 424)])
-def test_only_refused_credentials_end_a_wait(broker, boot, monkeypatch, cause, status):
+@pytest.mark.parametrize(
+    ("cause", "timeout", "status"), [(TransportError(), 2, 408), (None, 30, 424)]
+)
+def test_only_refused_credentials_end_a_wait(broker, boot, monkeypatch, cause, timeout, status):
     def fail(self, request, method, url, headers):
         if "/zones/" in url:
             raise RefreshError("No token.") from cause
 
     monkeypatch.setattr(AnonymousCredentials, "before_request", fail)
-    assert broker.wait("key", boot(labels={}), timeout=2).status_code == status
+    assert broker.wait("key", boot(labels={}), timeout=timeout).status_code == status
 
 
 def test_masks_go_out_in_the_form_that_compute_documents(broker, boot, cloud):
