@@ -52,7 +52,6 @@ class FleetWait(Wait):
         self._began = runtime.database.clock()
         self._changes = 0
         self._changes_needed = 1
-        self._timer: asyncio.TimerHandle | None = None
         self._round = 0
         self._next_round_at = 0.0
         # The members when they were last judged, and when the latest round began.
@@ -77,7 +76,7 @@ class FleetWait(Wait):
     def question(self, pending: Pending) -> Question:
         if pending.confirming and not self._in_round:
             if (pause := self._next_round_at - time.monotonic()) > 0:
-                self._wake_in(pause)
+                self.wake_in(pause)
             else:
                 self._round, self._in_round = self._round + 1, self._members
                 minute = self._runtime.settings.compute.minute
@@ -91,12 +90,7 @@ class FleetWait(Wait):
             if self._changes >= self._changes_needed:
                 self.woken.set()
             else:  # the wait can't end yet, but the poller should soon hear whom it still lacks
-                self._wake_in(self._lacking.update_seconds)
-
-    def _wake_in(self, seconds: float) -> None:
-        loop = asyncio.get_running_loop()
-        if self._timer is None or not loop.time() < self._timer.when() <= loop.time() + seconds:
-            self._timer = loop.call_later(seconds, self.woken.set)
+                self.wake_in(self._lacking.update_seconds)
 
 
 def _judge(

@@ -1,6 +1,8 @@
 """What a wait for one VM and a wait for a fleet have in common."""
 
 import asyncio
+import math
+import time
 import uuid
 from abc import ABC, abstractmethod
 
@@ -15,6 +17,7 @@ class Wait(ABC):
         self.request = request
         self.id = uuid.uuid4().hex
         self.woken = asyncio.Event()
+        self._wake_at = math.inf
         # What the project's poller was last asked, and what it has learnt since the wait began.
         self.posted: Question | None = None
         self.answer = Answer()
@@ -28,4 +31,14 @@ class Wait(ABC):
         """What the poller should do for this wait now."""
 
     def vm_changed(self, vm: ChangedVm) -> None:
+        self.woken.set()
+
+    def wake_in(self, seconds: float) -> None:
+        """Does nothing if it is to be woken sooner."""
+        if (wake_at := time.monotonic() + seconds) < self._wake_at:
+            self._wake_at = wake_at
+            asyncio.get_running_loop().call_later(seconds, self._wake)
+
+    def _wake(self) -> None:
+        self._wake_at = math.inf
         self.woken.set()

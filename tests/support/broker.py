@@ -56,7 +56,10 @@ def pem_of(key, form=serialization.PublicFormat.SubjectPublicKeyInfo):
 
 
 def free_port():
+    """The closed connection keeps the system from giving the port to another test for a minute."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
+        with socket.create_connection(probe.getsockname()):
+            probe.accept()[0].close()
         return probe.getsockname()[1]
 
 
