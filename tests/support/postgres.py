@@ -4,7 +4,6 @@ import itertools
 import os
 import pwd
 import shutil
-import socket
 import subprocess
 import tempfile
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any, Self
 
 import psycopg
 
+from tests.support.broker import free_port
 from tests.support.tools import tool
 
 
@@ -19,8 +19,7 @@ class Postgres:
     """Runs inside `with`. In between, `stop` and `start` make an outage that keeps the data."""
 
     def __init__(self) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         self._names = (f"test_{number}" for number in itertools.count(1))
         self._owner: dict[str, Any] = {}
         if os.geteuid() == 0:  # PostgreSQL refuses to run as root
