@@ -253,8 +253,7 @@ class History:
             pauses.store(self.tx, OWNER, source.name, paused, None)
             decisions = Decisions()
             decisions.begin(self.tx)
-            decisions.review(pauses.waiting_vms(self.tx, source.name))
-            decisions.review_affected()
+            decisions.review_affected(pauses.waiting_vms(self.tx, source.name))
 
     # Telling the broker, and checking what it does
 

@@ -212,7 +212,7 @@ async def carry_out(
     def act(tx: Transaction, keys: Sequence[KeyAddress], is_last: bool) -> Sequence[str]:
         run.begin(tx)
         run.act_on_each(keys, shown)
-        return run.decisions.review_few() if is_last else ()
+        return run.decisions.review_affected(room=AT_ONCE) if is_last else ()
 
     steps = list(queries.chunks(batch.keys, AT_ONCE))
     left: Sequence[str] = ()

@@ -4,6 +4,7 @@ In a transaction, decisions are stored. On a snapshot they are only remembered, 
 decisions see them. That is all that a preview is, and why it can't differ from the result.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
@@ -119,21 +120,16 @@ class Decisions:
         for vm in filter(None, map(vms.get, refs)):
             self.apply(vm, trust.review(self.case(vm)))
 
-    def review_affected(self) -> None:
-        """Review the other VMs that the decisions so far affect, and those that they affect."""
-        while refs := self._take_affected(self.db):
+    def review_affected(self, first: Sequence[str] = (), room: float = math.inf) -> Sequence[str]:
+        """Review the other VMs that the decisions so far affect, and those that they affect.
+
+        Returns those for which there was no room. An action reviews what fits in its own commit,
+        or a poller could get to those VMs sooner, and leave them out of the action's result.
+        """
+        refs = first or self._take_affected(self.db)
+        while 0 < len(refs) <= room:
             for some in queries.chunks(refs):
                 self.review(some)
-
-    def review_few(self, first: Sequence[str] = ()) -> Sequence[str]:
-        """The same for one transaction's worth. Returns the `first` of the next steps.
-
-        Called in an action's own commit, it keeps the pollers from getting to those VMs sooner,
-        which would leave them out of the action's result.
-        """
-        room, refs = AT_ONCE, first or self._take_affected(self.db)
-        while 0 < len(refs) <= room:
-            self.review(refs)
             room, refs = room - len(refs), self._take_affected(self.db)
         return refs
 

@@ -32,7 +32,7 @@ async def set_paused(
     def store_and_review(tx: Transaction) -> tuple[PauseView, Sequence[str]]:
         pause = store(tx, who, source, paused, note)
         made.begin(tx)
-        return pause, made.review_few(waiting_vms(tx, source))
+        return pause, made.review_affected(waiting_vms(tx, source), decisions.AT_ONCE)
 
     pause, left = await runtime.write(store_and_review)
     await made.review_affected_in_steps(runtime, left)
