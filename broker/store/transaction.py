@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, cast
 import orjson
 from sqlalchemy import Connection, insert, inspect, select, update
 from sqlalchemy.event import listen
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import PassiveFlag, Session
+from sqlalchemy.orm.attributes import History, get_history
 
 from broker.config import Settings
 from broker.store.columns import Base
@@ -122,10 +123,14 @@ class Transaction(Snapshot):
 
     def _note_vm(self, vm: Instance) -> None:
         # A wait may still know a renamed VM by its old name.
-        for name in (vm.name, *inspect(vm).attrs.name.history.deleted):
+        for name in (vm.name, *_history(vm, "name").deleted):
             self._vms[vm.ref, name] = ChangedVm(vm.ref, name, vm.group, vm.template, vm.labels)
 
 
 def _modified_columns(row: Base) -> set[str]:
-    state = inspect(row)
-    return {name for name in state.committed_state if state.attrs[name].history.has_changes()}
+    return {name for name in inspect(row).committed_state if _history(row, name).has_changes()}
+
+
+def _history(row: Base, column: str) -> History:
+    """`inspect(row).attrs` gives the same, but first builds an object for every column."""
+    return get_history(row, column, PassiveFlag.PASSIVE_NO_INITIALIZE)
