@@ -37,6 +37,8 @@ class Decisions:
         self._minion_ids: set[str] = set()
         self._approved_digests: set[str | None] = set()
         self._banned_digests: set[str | None] = set()
+        # But not these VMs, which were decided since a ban last changed, and depend on no other.
+        self._settled: set[str] = set()
 
     def begin(self, db: Snapshot) -> None:
         self.db = db
@@ -110,8 +112,13 @@ class Decisions:
             if audit and ban != self._bans[digest]:
                 self._bans[digest] = ban
                 self._banned_digests.add(digest)
+                self._settled.clear()
                 if tx:
                     rows.store_ban(tx, vm, ban, audit)
+        if trust.depends_on_other_vms(case):
+            self._settled.discard(vm.ref)
+        elif any(key != old.get(key.fingerprint) for key in case.keys):
+            self._settled.add(vm.ref)
         if tx:
             rows.store_vm(tx, vm, case, audit.actor if audit else None)
 
@@ -173,7 +180,7 @@ class Decisions:
             *(waiting & key.digest.in_(some) for some in _take(self._approved_digests)),
             *(key.digest.in_(some) for some in _take(self._banned_digests)),
         ]
-        return vms_with_a_key(db, *conditions)
+        return [ref for ref in vms_with_a_key(db, *conditions) if ref not in self._settled]
 
 
 def vms_with_a_key(db: Snapshot, *any_of: ColumnElement[bool]) -> list[str]:

@@ -139,6 +139,13 @@ def review(case: Case) -> Case:
     return replace(case, keys=keys, flag=flag)
 
 
+def depends_on_other_vms(case: Case) -> bool:
+    """Whether a decision about another VM, short of a ban, could change this one's review."""
+    return any(
+        key.state is KeyState.HELD or key.revoked_because is Revocation.GONE for key in case.keys
+    )
+
+
 def publish(
     case: Case, published: PublishedKey, age_seconds: float, *, proven: bool = False
 ) -> Case:

@@ -124,6 +124,19 @@ def test_a_ban_and_an_unban_name_the_other_vms_that_they_change(start_broker, bo
     assert broker.keys(copy, "approved")
 
 
+def test_a_later_ban_of_a_batch_reaches_a_vm_that_an_earlier_one_decided(broker, boot, cloud):
+    vm, shared = boot("twice", **LATE), new_key()
+    for text in (shared, new_key()):
+        cloud.publish(vm, KEY, text)
+        own = broker.await_key(vm, "held")
+        broker.act(vm, "reject", own["fingerprint"]).raise_for_status()
+    copy = broker.await_key(boot("copy", attributes={KEY: shared}, **LATE), "held")
+
+    ban = Previewed(broker.http, "ban", [own, copy])
+    assert ban.confirm().json()["changes"] == ban.shown["changes"]
+    assert [key["reasons"][0] for key in broker.keys(vm)] == ["banned"] * 2
+
+
 def test_the_work_on_clones_grows_no_faster_than_their_number(broker, cloud):
     def statements_to_approve_and_ban(keys):
         statements = []
