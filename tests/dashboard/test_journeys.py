@@ -100,7 +100,9 @@ def test_a_page_says_when_it_is_stale_and_recovers(page, broker, complaints):
     expect(page.get_by_role("alert")).to_contain_text("signed out")
 
 
-def test_a_webhook_is_added_tested_replayed_paused_rotated_and_deleted(page, broker, boot):
+def test_a_webhook_is_added_tested_replayed_paused_rotated_and_deleted(
+    page, broker, boot, complaints
+):
     with Receiver() as receiver:
         page.goto("/webhooks")
         page.get_by_label("URL").fill(receiver.url)
@@ -124,8 +126,11 @@ def test_a_webhook_is_added_tested_replayed_paused_rotated_and_deleted(page, bro
         press_and_confirm(page, page, "Rotate secret")
         assert page.locator("#secret code").inner_text() != secret
         page.get_by_role("link", name="Done").click()
+        assert complaints == []
         press_and_confirm(page, page, "Delete")
         expect(page.get_by_text("No endpoints")).to_be_visible()
+        # The endpoint's page may update itself once more before the browser leaves it.
+        complaints[:] = [said for said in complaints if "404" not in said]
 
 
 def test_a_token_is_shown_once_copied_and_revoked_only_when_confirmed(page, broker):
